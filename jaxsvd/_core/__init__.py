@@ -1,0 +1,1 @@
+"""Input checks, precision and operators: what every algorithm stands on."""

@@ -1,0 +1,166 @@
+"""Checks and conversions of dense arrays and options. Public functions call these once."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array
+from jax.experimental.sparse import JAXSparse
+from jax.typing import DTypeLike
+
+from jaxsvd._core.precision import real_dtype
+
+Matrix = Any
+"""An array, nested list, data frame, JAX or SciPy sparse matrix, or `Operator`."""
+
+Scalar = float | np.generic | Array
+
+
+def is_traced(*values: Any) -> bool:
+    """Whether any leaf is a tracer, whose value cannot be checked."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def is_sparse(A: Any) -> bool:
+    """Whether A is a JAX or SciPy sparse matrix."""
+    return isinstance(A, JAXSparse) or scipy.sparse.issparse(A)
+
+
+def working_dtype(*dtypes: DTypeLike) -> np.dtype:
+    """The float or complex type, of at least 32 bits, in which these types are combined."""
+    inexact = [np.dtype(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]
+    widened = [dtype if dtype.itemsize >= 4 else np.float32 for dtype in inexact]
+    return jax.dtypes.canonicalize_dtype(np.result_type(*widened) if widened else np.float64)
+
+
+def as_array(A: Any, name: str, *, keep_half: bool = False) -> Array:
+    """Dense input of any shape as a JAX array of its `working_dtype`.
+
+    With ``keep_half``, float16 and bfloat16 keep their type.
+    """
+    if not isinstance(A, jax.Array):
+        A = jnp.asarray(A) if isinstance(A, list | tuple) and is_traced(A) else _to_numpy(A, name)
+    half = keep_half and jnp.issubdtype(A.dtype, jnp.floating) and A.dtype.itemsize < 4
+    dtype = A.dtype if half else working_dtype(A.dtype)
+    if A.dtype != dtype:
+        # NumPy converts its own arrays, because JAX would first wrap int64 around to int32.
+        A = A.astype(dtype)
+    return A if isinstance(A, jax.Array) else jax.device_put(A)
+
+
+def _to_numpy(A: Any, name: str) -> np.ndarray:
+    expected = f"{name} must be a dense array of numbers, got {type(A).__name__}"
+    if is_sparse(A):
+        raise TypeError(f"{expected}; convert it with .todense()")
+    if A is None or callable(A):
+        raise TypeError(expected)
+    try:
+        if isinstance(A, np.ma.MaskedArray):
+            A = np.where(np.ma.getmaskarray(A), np.nan, A.data)
+        array = np.asarray(A)
+        if array.dtype == object:
+            array = array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{expected}: {error}") from error
+    if array.dtype.kind in "mMSU":
+        raise TypeError(f"{expected} of {array.dtype}; convert it to floats")
+    return array
+
+
+def check_matrix_shape(shape: tuple[int, ...], name: str, *, batched: bool = False) -> None:
+    """Refuse all but a matrix with rows and columns or, if ``batched``, a stack of them."""
+    if len(shape) < 2:
+        raise ValueError(f"{name} must be a matrix, got shape {shape}; reshape it to two axes")
+    if len(shape) > 2 and not batched:
+        raise ValueError(f"{name} must be a matrix, got shape {shape}; use jax.vmap for a batch")
+    if 0 in shape[-2:]:
+        raise ValueError(f"{name} must have at least one row and one column, got shape {shape}")
+
+
+def as_matrix(A: Any, name: str, *, batched: bool = False, keep_half: bool = False) -> Array:
+    """`as_array` for a matrix or, if ``batched``, a stack of them."""
+    array = as_array(A, name, keep_half=keep_half)
+    check_matrix_shape(array.shape, name, batched=batched)
+    return array
+
+
+def check_count(value: Any, name: str, *, low: int = 1, high: int | None = None) -> int:
+    """An integer in ``[low, high]`` that decides a shape, and so cannot be traced."""
+    if is_traced(value):
+        raise TypeError(
+            f"{name} must be a Python integer, got a traced value; "
+            f"under jit, close over it or pass static_argnames={name!r}"
+        )
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    count = operator.index(value)
+    if count < low or (high is not None and count > high):
+        bounds = f"at least {low}" if high is None else f"between {low} and {high}"
+        raise ValueError(f"{name} must be {bounds}, got {count}")
+    return count
+
+
+def check_choice(value: Any, name: str, choices: Collection[str]) -> str:
+    """One of a few named options."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def as_nonnegative(value: Any, name: str, dtype: DTypeLike) -> Scalar:
+    """A finite scalar >= 0, such as ``tol`` or ``ridge``, always of one type so jit hits its cache.
+
+    The type is the real counterpart of ``dtype``.
+    """
+    real = real_dtype(dtype)
+    if not isinstance(value, int | float | np.number | np.ndarray | jax.Array) or np.ndim(value):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if is_traced(value):
+        return jnp.asarray(value, real)
+    if not 0 <= float(value) < np.inf:
+        raise ValueError(f"{name} must be finite and at least 0, got {value}")
+    return real.type(value)
+
+
+def as_max_iters(value: Any, default: int) -> Scalar:
+    """``max_iters`` as an int32, which may be traced."""
+    if is_traced(value):
+        return jnp.asarray(value, jnp.int32)
+    count = default if value is None else check_count(value, "max_iters")
+    return np.int32(min(count, np.iinfo(np.int32).max))
+
+
+def as_key(key: Any) -> Array:
+    """One typed random key, from a typed or a legacy one."""
+    dtype = getattr(key, "dtype", None)
+    if dtype == np.uint32 and key.ndim == 1:
+        return jax.random.wrap_key_data(key)
+    if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key) or key.ndim:
+        raise TypeError(f"key must be one random key, such as jax.random.key(0), got {key!r}")
+    return key
+
+
+def as_weights(weights: Any, shape: tuple[int, ...], dtype: DTypeLike) -> Array | None:
+    """Real, non-negative row weights that broadcast to ``shape``, whose last axis is the rows.
+
+    A traced negative weight cannot raise, so it becomes NaN.
+    """
+    if weights is None:
+        return None
+    with jax.ensure_compile_time_eval():
+        array = as_array(weights, "weights")
+    if jnp.iscomplexobj(array):
+        raise TypeError(f"weights must be real, got {array.dtype}")
+    leading = zip(array.shape[::-1], shape[::-1], strict=False)
+    fits = array.ndim <= len(shape) and all(size in (1, full) for size, full in leading)
+    if array.shape[-1:] != shape[-1:] or not fits:
+        raise ValueError(f"weights must have one entry a row, shape {shape}, got {array.shape}")
+    if is_traced(array):
+        array = jnp.where(array < 0, jnp.nan, array)
+    elif (smallest := np.asarray(array).min(initial=0)) < 0:
+        raise ValueError(f"weights must be non-negative, got {smallest}")
+    return array.astype(real_dtype(dtype))

@@ -1,0 +1,86 @@
+"""Full-precision products, and arithmetic that neither overflows nor promotes types."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+
+def eps(dtype: DTypeLike) -> float:
+    """The spacing of floats at 1, for a real or complex type."""
+    return float(jnp.finfo(dtype).eps)
+
+
+def real_dtype(dtype: DTypeLike) -> np.dtype:
+    """The type of the real part."""
+    return jnp.finfo(dtype).dtype
+
+
+def matmul(A: Array, B: Array) -> Array:
+    """``A @ B`` in full precision; the default is TF32 on GPU and bfloat16 on TPU."""
+    return jnp.matmul(A, B, precision=lax.Precision.HIGHEST)
+
+
+def adjoint(A: Array) -> Array:
+    """The conjugate transpose of the last two axes."""
+    return A.mT.conj()
+
+
+def inner(A: Array, B: Array) -> Array:
+    """``A^H @ B``, for two matrices with the same rows."""
+    return matmul(adjoint(A), B)
+
+
+def hermitian_part(A: Array) -> Array:
+    """``(A + A^H) / 2``."""
+    return A / 2 + adjoint(A) / 2
+
+
+def abs2(A: Array) -> Array:
+    """``|A| ** 2``, real, and smooth at zero."""
+    return (A * A.conj()).real
+
+
+def times(A: Array, factor: ArrayLike) -> Array:
+    """``A * factor`` in A's type, broadcast from the last axis: a vector scales the columns."""
+    return A * jnp.broadcast_to(jnp.asarray(factor).astype(A.dtype), A.shape)
+
+
+def reciprocal(x: Array, floor: ArrayLike = 0.0) -> Array:
+    """``1 / x``, but 0 with derivative 0 where ``|x| <= floor``. NaN stays NaN."""
+    small = jnp.abs(x) <= floor
+    return jnp.where(small, 0, 1 / jnp.where(small, 1, x))
+
+
+def magnitude(A: Array, axis: int | tuple[int, ...] | None = None) -> Array:
+    """A power of two near ``max |A|``, held constant under differentiation; 1 for zeros.
+
+    Dividing by it is exact and makes squares safe, whatever the scale of finite input.
+    """
+    largest = jnp.max(jnp.abs(lax.stop_gradient(A)), axis=axis)
+    info = jnp.finfo(largest.dtype)
+    integer = np.dtype(f"int{info.bits}")
+    exponent = lax.bitcast_convert_type(largest, integer) & ~((1 << info.nmant) - 1)
+    power = lax.bitcast_convert_type(exponent, largest.dtype)
+    # The cap keeps the reciprocal a normal number, which no device flushes to zero.
+    return jnp.where(power > 0, jnp.minimum(power, 1 / float(info.tiny)), 1)
+
+
+def column_norms(A: Array) -> Array:
+    """The Euclidean norm of each column of a matrix, at any scale; derivative 0 at zero."""
+    scale = magnitude(A)
+    squares = jnp.sum(abs2(times(A, 1 / scale)), axis=0)
+    zero = squares == 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, squares))) * scale
+
+
+def finite_or_zero(A: Array) -> tuple[Array, Array]:
+    """A matrix that is safe for LAPACK, which can spin for ever on ``inf``, and whether it is A."""
+    finite = jnp.all(jnp.isfinite(A), axis=(-2, -1))
+    return jnp.where(finite[..., None, None], A, 0), finite
+
+
+def nan_unless(valid: Array, A: Array) -> Array:
+    """A where ``valid``, which spans A's leading axes; elsewhere NaN, and so is the derivative."""
+    factor = jnp.where(valid, 1.0, jnp.nan).astype(A.dtype)
+    return A * factor.reshape(valid.shape + (1,) * (A.ndim - valid.ndim))

@@ -1,0 +1,54 @@
+"""What all results share: they are frozen pytrees, some unpack, and failure warns."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from typing import Any, ClassVar, TypeVar, dataclass_transform
+
+import jax
+import numpy as np
+
+T = TypeVar("T")
+
+
+class ConvergenceWarning(RuntimeWarning):
+    """An iteration ended without meeting its tolerance."""
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def pytree(cls: type[T]) -> type[T]:
+    """Make a class a frozen dataclass and a pytree whose leaves are its non-`static` fields."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def static() -> Any:
+    """Declare a field of a `pytree` that is part of its structure, not a leaf."""
+    return dataclasses.field(metadata={"static": True})
+
+
+class Unpacks:
+    """A result that behaves as the tuple of the fields named in ``_unpacks``."""
+
+    _unpacks: ClassVar[tuple[str, ...]]
+
+    def __iter__(self) -> Iterator[jax.Array]:
+        return (getattr(self, name) for name in self._unpacks)
+
+    def __len__(self) -> int:
+        return len(self._unpacks)
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
+
+
+def warn_unless_converged(result: T, function: str) -> T:
+    """Return the result of a public function, with a warning if it is known to have failed."""
+    converged = result.converged  # type: ignore[attr-defined]
+    if not isinstance(converged, jax.core.Tracer) and not np.asarray(converged).all():
+        warnings.warn(
+            f"{function} did not converge. If the result is NaN, the input is not finite; "
+            "otherwise raise max_iters or loosen tol.",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
+    return result

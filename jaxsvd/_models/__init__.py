@@ -1,0 +1,1 @@
+"""Statistical models built on the decompositions."""
