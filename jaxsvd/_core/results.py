@@ -18,7 +18,9 @@ class ConvergenceWarning(RuntimeWarning):
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def pytree(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree whose leaves are its non-`static` fields."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+    default_repr = cls.__repr__ is object.__repr__
+    frozen = dataclasses.dataclass(frozen=True, eq=False, repr=default_repr)(cls)
+    return jax.tree_util.register_dataclass(frozen)
 
 
 def static() -> Any:

@@ -1,0 +1,105 @@
+"""Centring and scaling of columns, lazily wherever doing it outright would densify."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsvd._core.operators import Dense, EntryMap, Operator, Scaled, Stored, Updated
+from jaxsvd._core.precision import abs2, magnitude, real_dtype, times
+from jaxsvd._core.sparse_layout import take
+
+ColumnMap = Callable[[Array, Array], Array]
+_PANEL = 32
+
+
+def drop_rows(op: Operator, weights: Array | None) -> Operator:
+    """Zero the stored rows of weight 0, which may hold anything."""
+    if weights is None or not isinstance(op, Stored):
+        return op
+    return op._map(lambda x, i, j: jnp.where(take(weights, i) == 0, 0, x))
+
+
+def scale(op: Operator, rows: Array | None = None, columns: Array | None = None) -> Operator:
+    """``diag(rows) @ A @ diag(columns)``, for real vectors."""
+    if rows is None and columns is None:
+        return op
+    factors = [1.0 if factor is None else factor for factor in (rows, columns)]
+    if isinstance(op, Dense):
+        return Dense(times(times(op.array, factors[1]).T, factors[0]).T)
+    return Scaled(op, *factors)
+
+
+def subtract(op: Operator, mean: Array, weights: Array | None = None) -> Operator:
+    """A with ``mean`` taken from every row. Rows of weight 0 may come out wrong.
+
+    ``A @ X - mean @ X`` cancels when a column's mean is far above its spread. That needs nearly
+    every entry to be non-zero, so fully stored columns are shifted outright.
+    """
+    if isinstance(op, Dense):
+        return Dense(op.array - mean[None, :])
+    if isinstance(op, Stored):
+        shift = jnp.where(_fully_stored(op, weights), mean, 0)
+        op, mean = op._map(lambda x, i, j: x - take(shift, j)), mean - shift
+    return Updated(op, jnp.ones((op.shape[0], 1), op.dtype), -mean[None, :])
+
+
+def _fully_stored(op: Stored, weights: Array | None) -> Array:
+    if weights is None:
+        return op._column_sums(lambda x, i, j: jnp.ones(x.shape, jnp.int32)) == op.shape[0]
+    kept = (weights > 0).astype(jnp.int32)
+    return op._column_sums(lambda x, i, j: take(kept, i)) == kept.sum()
+
+
+def _column_sums(op: Operator, f: EntryMap) -> Array:
+    """Sums over the stored entries or, without any, over all entries, a few columns at a time."""
+    if isinstance(op, Stored):
+        return op._column_sums(f)
+    n, d = op.shape
+
+    @jax.checkpoint
+    def column(j: Array) -> Array:
+        entries = op._matmat(jax.nn.one_hot(j, d, dtype=op.dtype)[:, None])[:, 0]
+        return jnp.sum(f(entries, jnp.arange(n), j))
+
+    return lax.map(column, jnp.arange(d), batch_size=_PANEL)
+
+
+class _Averages:
+    """Weighted averages down the columns, counting the zeros that are not stored."""
+
+    def __init__(self, op: Operator, weights: Array | None) -> None:
+        self.op, self.weights = op, weights
+        self.shares = None if weights is None else weights / weights.sum()
+        self.unstored = jnp.zeros(op.shape[1], real_dtype(op.dtype))
+        if isinstance(op, Stored) and not isinstance(op, Dense):
+            stored = self._stored(lambda x, j: jnp.ones(x.shape, self.unstored.dtype))
+            self.unstored = jnp.where(_fully_stored(op, weights), 0, jnp.maximum(1 - stored, 0))
+
+    def _stored(self, f: ColumnMap) -> Array:
+        if (shares := self.shares) is None:
+            return _column_sums(self.op, lambda x, i, j: f(x, j)) / self.op.shape[0]
+        return _column_sums(self.op, lambda x, i, j: times(f(x, j), take(shares, i)))
+
+    def of(self, f: ColumnMap) -> Array:
+        d = self.op.shape[1]
+        return self._stored(f) + times(f(jnp.zeros(d, self.op.dtype), jnp.arange(d)), self.unstored)
+
+
+def column_moments(op: Operator, weights: Array | None, center: bool) -> tuple[Array, Array]:
+    """Each column's weighted mean (0 unless ``center``), and root mean square about it.
+
+    Rows of weight 0 must have been through `drop_rows`. A constant column gets its value as the
+    mean and a spread of exactly 0. A matrix-free operator is applied to every unit vector.
+    """
+    average = _Averages(op, weights).of
+    mean = jnp.zeros(op.shape[1], op.dtype)
+    if center:
+        rough = lax.stop_gradient(average(lambda x, j: x))
+        # The second pass takes out the rounding of the first, which grows with the mean.
+        mean = rough + average(lambda x, j: x - take(rough, j))
+    unit = magnitude(average(lambda x, j: jnp.abs(x))[None], axis=0)
+    squares = average(lambda x, j: abs2(times(x - take(mean, j), take(1 / unit, j))))
+    constant = squares == 0
+    return mean, jnp.where(constant, 0, jnp.sqrt(jnp.where(constant, 1, squares))) * unit

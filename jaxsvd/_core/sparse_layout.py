@@ -1,0 +1,127 @@
+"""The layout that sparse products read, and the kernels on it.
+
+Every row is cut into pieces of one width, the last one padded. A piece's product with a block of
+vectors is then a fixed, short sum of gathered rows, which XLA fuses into one vectorized loop: on
+CPU about twice as fast as its own CSR kernel. Adding short partial sums also keeps long rows
+accurate. All shapes depend on the matrix's shape and its number of entries alone.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.sparse import BCSR
+
+from jaxsvd._core.precision import times
+
+# The most terms that are added left to right; longer rows get a second level of partial sums.
+_LONGEST_SUM = 1024
+
+
+class Groups(NamedTuple):
+    """Consecutive items in groups."""
+
+    pointers: Array  # Group g is items pointers[g]:pointers[g + 1].
+    owners: Array  # Each item's group; the number of groups for an item that is padding.
+
+
+class Layout(NamedTuple):
+    """Where the values of a matrix of shape (n, d), held as (pieces, width), belong."""
+
+    columns: Array  # (pieces, width); d for padding.
+    rows: Array  # (pieces,); n for padding.
+    levels: tuple[Groups, ...]  # From pieces to rows.
+
+
+def take(X: Array, indices: Array) -> Array:
+    """Rows of X, for indices that are known to be in range."""
+    return X.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _cut(pointers: Array, items: int, width: int) -> tuple[Groups, Array]:
+    """Cut groups into pieces of at most ``width`` items: the pieces' groups, and their bounds."""
+    groups = pointers.size - 1
+    size = min(items, (items + groups * (width - 1)) // width)
+    counts = (pointers[1:] - pointers[:-1] + (width - 1)) // width
+    starts = jnp.pad(jnp.cumsum(counts, dtype=jnp.int32), (1, 0))
+    marks = jnp.zeros(size + 1, jnp.int32).at[starts[1:]].add(1, indices_are_sorted=True)
+    owners = jnp.cumsum(marks, dtype=jnp.int32)
+    offsets = (jnp.arange(size + 1, dtype=jnp.int32) - take(starts, owners)) * width
+    bounds = take(pointers, owners) + jnp.where(owners < groups, offsets, 0)
+    return Groups(starts, owners[:-1]), bounds
+
+
+def pack(values: Array, columns: Array, pointers: Array, d: int) -> tuple[Array, Layout]:
+    """Lay out a CSR matrix with d columns."""
+    n = pointers.size - 1
+    # Padding at most doubles the entries.
+    width = min(16, 1 << (max(values.size // n, 1).bit_length() - 1))
+    rows, bounds = _cut(pointers, values.size, width)
+    levels: tuple[Groups, ...] = (rows,)
+    if min(d, values.size) > _LONGEST_SUM * width:
+        pieces = rows.owners.size
+        runs, run_bounds = _cut(rows.pointers, pieces, _LONGEST_SUM // 2)
+        run = jnp.searchsorted(run_bounds[1:], jnp.arange(pieces, dtype=jnp.int32), side="right")
+        levels = Groups(run_bounds, run.astype(jnp.int32)), runs
+
+    places = bounds[:-1, None] + jnp.arange(width, dtype=jnp.int32)[None, :]
+    real = places < bounds[1:, None]
+    places = jnp.where(real, places, 0)
+    layout = Layout(jnp.where(real, take(columns, places), d), rows.owners, levels)
+    return jnp.where(real, take(values, places), 0), layout
+
+
+def sum_pieces(X: Array, levels: tuple[Groups, ...]) -> Array:
+    """Add up the rows of X, one a piece, to one a row of the matrix."""
+    for pointers, owners in levels:
+        X = jax.ops.segment_sum(X, owners, pointers.size - 1, indices_are_sorted=True)
+    return X
+
+
+def _sum_pieces_on_cpu(X: Array, levels: tuple[Groups, ...]) -> Array:
+    # XLA's scatter is serial on CPU, while its CSR product is threaded and vectorized.
+    for pointers, owners in levels:
+        entries = jnp.ones(owners.size, X.dtype), jnp.arange(owners.size, dtype=jnp.int32), pointers
+        X = BCSR(entries, shape=(pointers.size - 1, owners.size)) @ X
+    return X
+
+
+def _panels(X: Array, width: int) -> Array:
+    """X's columns as (panels, rows + 1, width); the new row of zeros is where padding points."""
+    padded = jnp.pad(X, ((0, 1), (0, -X.shape[1] % width)))
+    return lax.optimization_barrier(padded.reshape(len(padded), -1, width).swapaxes(0, 1))
+
+
+def multiply(values: Array, layout: Layout, X: Array, *, cpu: bool) -> Array:
+    """``A @ X``."""
+    # On CPU a panel is one vector register wide, which also keeps the partial sums in cache.
+    width = (8 if X.shape[1] <= 8 else 16) if cpu else min(X.shape[1], 128)
+    total: Callable[..., Array] = _sum_pieces_on_cpu if cpu else sum_pieces
+
+    def panel(X: Array) -> Array:
+        terms = (
+            times(take(X, layout.columns[:, j]), values[:, j, None]) for j in range(values.shape[1])
+        )
+        return total(functools.reduce(jnp.add, terms), layout.levels)
+
+    panels = _panels(X, width)
+    Y = panel(panels[0])[None] if len(panels) == 1 else lax.map(panel, panels)
+    return Y.swapaxes(0, 1).reshape(Y.shape[1], -1)[:, : X.shape[1]]
+
+
+def sample(layout: Layout, Y: Array, X: Array) -> Array:
+    """``Y @ X.T`` at the stored positions, with no temporary larger than the result."""
+    width = min(X.shape[1], 16)
+
+    @jax.checkpoint
+    def add_panel(total: Array, panels: tuple[Array, Array]) -> tuple[Array, None]:
+        Y, X = panels
+        for y, x in zip(Y.T, X.T, strict=True):
+            total += take(y, layout.rows)[:, None] * take(x, layout.columns)
+        return total, None
+
+    zeros = jnp.zeros(layout.columns.shape, X.dtype)
+    return lax.scan(add_panel, zeros, (_panels(Y, width), _panels(X, width)))[0]

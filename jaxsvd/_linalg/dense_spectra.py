@@ -1,0 +1,68 @@
+"""Full decompositions of small matrices, wanted end first, and the accuracy that is asked for."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsvd._core.control import replace_if
+from jaxsvd._core.gram import gram
+from jaxsvd._core.precision import adjoint, eps
+
+
+class Spectrum(NamedTuple):
+    """What a solver found, wanted end first. Pairs past the first k are only approximate."""
+
+    values: Array
+    vectors: Array  # Eigenvectors, or right singular vectors, in columns.
+    norm: Array  # The largest magnitude seen in the spectrum.
+    residuals: Array  # The solver's own estimate, for the first k.
+    converged: Array
+    num_iters: Array
+
+
+def score(values: Array, which: str) -> Array:
+    """Larger for the values that are more wanted."""
+    if which == "magnitude":
+        return jnp.abs(values)
+    return -values if which == "smallest" else values
+
+
+def allowed_residuals(values: Array, norm: Array, tol: Array) -> Array:
+    """The stopping rule."""
+    return tol * jnp.abs(values) + 10 * eps(values.dtype) * norm
+
+
+def gram_suffices(value: Array, norm: Array, tol: Array) -> Array:
+    """Whether ``eigh(A^H A)``, with its error of a few ``eps * norm**2``, resolves this value."""
+    return 2 * eps(value.dtype) * norm**2 <= value * allowed_residuals(value, norm, tol)
+
+
+def eigen_pairs(M: Array, which: str) -> tuple[Array, Array]:
+    """Eigenvalues and vectors of a finite Hermitian matrix, of which the upper half is read."""
+    Q, w = lax.linalg.eigh(M, lower=False, symmetrize_input=False)
+    if which == "magnitude":
+        order = jnp.argsort(-jnp.abs(w))
+        return w[order], Q[:, order]
+    return (w, Q) if which == "smallest" else (w[::-1], Q[:, ::-1])
+
+
+def singular_pairs(A: Array, k: int, tol: Array, try_gram: Array) -> tuple[Array, Array]:
+    """Singular values and right vectors of a finite, tall A whose entries are of order one.
+
+    The first k meet the stopping rule. They come from the Gram matrix, at half the cost or less,
+    if ``try_gram`` and that turns out to be accurate enough.
+    """
+    n, d = A.shape
+
+    def by_gram() -> tuple[Array, Array]:
+        w, Q = eigen_pairs(gram(A), "largest")
+        return jnp.sqrt(jnp.maximum(w, 0)), Q
+
+    def by_svd() -> tuple[Array, Array]:
+        R = jnp.linalg.qr(A, mode="r") if n > 1.2 * d else A
+        _, S, Vh = lax.linalg.svd(R, full_matrices=False)
+        return S, adjoint(Vh)
+
+    S, Q = replace_if(try_gram, by_gram, (jnp.zeros(d, A.real.dtype), jnp.zeros((d, d), A.dtype)))
+    return replace_if(~(try_gram & gram_suffices(S[k - 1], S[0], tol)), by_svd, (S, Q))

@@ -1,0 +1,131 @@
+"""A few eigenpairs of a Hermitian matrix.
+
+As for the SVD, the derivative is taken of a subspace and its core, ``H V = V C``. With
+``V^H dV = 0`` and P projecting out V, ``dC = V^H dH V`` and ``dV C - P H dV = P dH V``.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import zero_from_primal
+
+from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.inputs import Matrix, check_choice, check_count
+from jaxsvd._core.operators import Operator
+from jaxsvd._core.precision import column_norms, eps, inner, magnitude, nan_unless, times
+from jaxsvd._core.results import Unpacks, pytree, warn_unless_converged
+from jaxsvd._linalg.complement import Neighbours, directional, solve_outside
+from jaxsvd._linalg.dense_spectra import Spectrum
+from jaxsvd._linalg.factors import move_apart, phases, split_core
+from jaxsvd._linalg.krylov_plan import plan_krylov
+from jaxsvd._linalg.leading import (
+    Settings,
+    as_settings,
+    confirmed,
+    default_max_iters,
+    leading,
+    warm_width,
+)
+
+
+@pytree
+class EigshResult(Unpacks):
+    """Eigenpairs, the most wanted first. Unpacks as ``eigenvalues, eigenvectors``."""
+
+    eigenvalues: Array
+    """(k,), real."""
+    eigenvectors: Array
+    """(n, k), with orthonormal columns."""
+    residuals: Array
+    """(k,): ``|A v - w v|``. Not differentiated."""
+    converged: Array
+    """Whether these are the k wanted pairs, to the tolerance."""
+    num_iters: Array
+    """The iterations taken; 0 for a direct solve."""
+
+    _unpacks = ("eigenvalues", "eigenvectors")
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _core(op: Operator, settings: Settings, k: int, which: str) -> tuple[Array, Array, Spectrum]:
+    op = op._frozen()
+    spectrum = leading(op, k, which, plan_krylov(op, k, which, warm_width(settings)), settings)
+    finite = jnp.isfinite(spectrum.norm)
+    w, V = nan_unless(finite, spectrum.values[:k]), nan_unless(finite, spectrum.vectors[:, :k])
+    residuals = column_norms(op._matmat(V) - times(V, w))
+    converged = confirmed(spectrum, residuals, settings.tol)
+    spectrum = spectrum._replace(residuals=residuals, converged=converged)
+    return V, jnp.diag(w).astype(V.dtype), spectrum
+
+
+@functools.partial(_core.defjvp, symbolic_zeros=True)
+def _core_jvp(k: int, which: str, primals: Any, tangents: Any) -> tuple[tuple, tuple]:
+    (op, settings), (tangent, _) = primals, tangents
+    V, C, spectrum = _core(op, settings, k, which)
+    known = lax.stop_gradient(spectrum)
+    dHV = directional(lambda op: op._matmat(V), op, tangent)
+    unit = 1 / magnitude(known.norm)
+    near = Neighbours(
+        lambda X: times(op._frozen()._matmat(X), unit),
+        known.values[k:] * unit,
+        known.vectors[:, k:],
+        jnp.full(k, 10 * eps(C.dtype) * known.norm * unit),
+        settings.tol,
+        default_max_iters(op),
+    )
+    dV = solve_outside(
+        lambda X: times(op._matmat(X), unit), V, times(C, unit), times(dHV, unit), near
+    )
+    C = move_apart(C, known.norm, positive=False)
+    return (V, C, spectrum), (dV, inner(V, dHV), zero_from_primal(spectrum, symbolic_zeros=True))
+
+
+@functools.partial(jax.jit, static_argnames=("k", "which"))
+def eigen_decomposition(op: Operator, k: int, which: str, settings: Settings) -> EigshResult:
+    """`eigsh` of checked input."""
+    V, C, spectrum = _core(op._hermitian_part(), lax.stop_gradient(settings), k, which)
+    _, w, V = split_core(V, C, V, True)
+    V = times(V, phases(V))
+    return EigshResult(w, V, spectrum.residuals, spectrum.converged, spectrum.num_iters)
+
+
+def eigsh(
+    A: Matrix,
+    k: int,
+    *,
+    which: str = "largest",
+    key: Array | None = None,
+    init: Any = None,
+    tol: float | Array | None = None,
+    max_iters: int | None = None,
+) -> EigshResult:
+    """k eigenpairs from one end of the spectrum of the Hermitian matrix ``(A + A^H) / 2``.
+
+    It runs on the engine of `svd`, and shares its options, sign convention and derivatives. It
+    stops when every residual is at most ``tol * |w[i]| + 10 * eps * norm(A)``. An iteration is one
+    block product, or two for a sparse matrix that is not exactly Hermitian and for an operator
+    that is not declared to be.
+
+    Args:
+        A: A dense or sparse matrix or an operator, (n, n).
+        k: How many pairs, from 1 to n.
+        which: ``"largest"`` or ``"smallest"`` by signed value, or largest in ``"magnitude"``.
+        key, init, tol, max_iters: As in `svd`.
+
+    Example:
+        >>> import jaxsvd, jax.numpy as jnp
+        >>> A = jnp.diag(jnp.array([1, -4, 2, 3]))
+        >>> print(jaxsvd.eigsh(A, 2)[0], jaxsvd.eigsh(A, 2, which="magnitude")[0])
+        [3. 2.] [-4.  3.]
+    """
+    op = to_operator(A, "A")
+    if op.shape[0] != op.shape[1]:
+        raise ValueError(f"A must be square, got shape {op.shape}; use svd for other shapes")
+    k = check_count(k, "k", high=op.shape[0])
+    which = check_choice(which, "which", ("largest", "smallest", "magnitude"))
+    init = init.eigenvectors if isinstance(init, EigshResult) else init
+    settings = as_settings(op, key=key, init=init, tol=tol, max_iters=max_iters)
+    return warn_unless_converged(eigen_decomposition(op, k, which, settings), "eigsh")

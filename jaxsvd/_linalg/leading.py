@@ -1,0 +1,88 @@
+"""The leading part of a spectrum by whichever solver is faster, and the options that steer it."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsvd._core.inputs import as_array, as_max_iters, as_nonnegative
+from jaxsvd._core.operators import Operator
+from jaxsvd._core.precision import eps, finite_or_zero, magnitude, times
+from jaxsvd._linalg.dense_spectra import Spectrum, allowed_residuals, eigen_pairs, singular_pairs
+from jaxsvd._linalg.krylov import krylov
+from jaxsvd._linalg.krylov_plan import Plan
+from jaxsvd._linalg.noise import as_seed
+
+
+class Settings(NamedTuple):
+    """The options of a solve, always as the same array types, so new values compile nothing."""
+
+    tol: Any
+    max_iters: Any
+    seed: Any
+    init: Array | None
+
+
+def default_max_iters(op: Operator) -> int:
+    """Enough for spectra as crowded as a path graph's, where restarts slow convergence most."""
+    return 2000 + 4 * min(op.shape)
+
+
+def as_settings(
+    op: Operator, *, key: Any = None, init: Any = None, tol: Any = None, max_iters: Any = None
+) -> Settings:
+    """Check the options that every truncated decomposition takes."""
+    if init is not None:
+        init, (n, d) = as_array(init, "init"), op.shape
+        init = init[:, None] if init.ndim == 1 else init
+        if init.ndim != 2 or len(init) != d or not 1 <= init.shape[1] <= min(n, d):
+            raise ValueError(
+                f"init must be an earlier result or have shape ({d}, j) "
+                f"with 1 <= j <= {min(n, d)}, got shape {init.shape}"
+            )
+        if init.dtype.kind == "c" and op.dtype.kind != "c":
+            raise TypeError(f"init must be real for a real matrix, got {init.dtype}")
+        init = init.astype(op.dtype)
+    return Settings(
+        as_nonnegative(eps(op.dtype) ** (2 / 3) if tol is None else tol, "tol", op.dtype),
+        as_max_iters(max_iters, default_max_iters(op)),
+        as_seed(key),
+        init,
+    )
+
+
+def warm_width(settings: Settings) -> int:
+    """How many vectors the warm start has."""
+    return 0 if settings.init is None else settings.init.shape[1]
+
+
+def leading(op: Operator, k: int, which: str, plan: Plan | None, settings: Settings) -> Spectrum:
+    """Solve by the plan or, without one, directly. Non-finite input gives a NaN norm."""
+    if plan is not None:
+        init = settings.init
+        if init is not None:
+            # A warm start is only a hint, so that of a failed solve must not spread its NaN.
+            init = jnp.where(jnp.isfinite(init), init, 0)
+        return krylov(plan, op, *settings._replace(init=init))
+    A, finite = finite_or_zero(op._dense())
+    unit = magnitude(A)
+    A = times(A, 1 / unit)
+    if which == "svd":
+        # Only for a tall matrix is the end of the spectrum likely to be within the Gram's reach.
+        values, vectors = singular_pairs(A, k, settings.tol, jnp.bool_(1.5 * k <= len(A)))
+    else:
+        values, vectors = eigen_pairs(A, which)
+    values = values * unit
+    norm = jnp.where(finite, jnp.abs(values).max(), jnp.nan)
+    return Spectrum(values, vectors, norm, jnp.zeros_like(values[:k]), finite, jnp.int32(0))
+
+
+def confirmed(spectrum: Spectrum, residuals: Array, tol: Array) -> Array:
+    """Whether the solver converged and the recomputed residuals bear it out.
+
+    These carry the rounding of the products, which no iteration can remove, so they get a margin.
+    The test is there for an operator whose adjoint is wrong or whose products are imprecise.
+    """
+    allowed = allowed_residuals(spectrum.values[: residuals.size], spectrum.norm, tol)
+    margin = 100 * eps(residuals.dtype) * spectrum.norm
+    return spectrum.converged & jnp.all(residuals <= 2 * allowed + margin)

@@ -1,0 +1,76 @@
+"""Random embeddings S, with E[S.T @ S] = I, applied to the rows of a matrix."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.inputs import Matrix, as_key, check_choice, check_count
+from jaxsvd._core.operators import Dense, Operator
+from jaxsvd._core.precision import adjoint, times
+from jaxsvd._core.sparse import Sparse, from_rows
+
+KINDS = ("sparse_sign", "countsketch", "gaussian")
+_PANEL = 64
+
+
+def _signs(key: Array, kind: str, size: int, n: int) -> tuple[Array, Array]:
+    """The values and rows of the non-zeros in each column of S, one in each band of rows."""
+    count = 1 if kind == "countsketch" else min(8, size)
+    bands = (np.arange(count + 1) * size // count).astype(np.uint32)[None]
+    bits = jax.random.bits(key, (n, count), jnp.uint32)
+    rows = bands[:, :-1] + (bits >> 1) % np.diff(bands)
+    return jnp.where(bits & 1, 1.0, -1.0) / count**0.5, rows.astype(jnp.int32)
+
+
+def sketch_rows(key: Array, kind: str, size: int, n: int, first: Array | int, count: int) -> Array:
+    """Rows ``first`` to ``first + count`` of S, as the columns of a dense array."""
+    if kind == "gaussian":
+        # Always drawn in float32, so that S does not depend on the matrix's type.
+        return jax.random.normal(jax.random.fold_in(key, first), (n, count), jnp.float32)
+    values, rows = _signs(key, kind, size, n)
+    wanted = first + jnp.arange(count, dtype=jnp.int32)
+    return jnp.where(rows[:, :, None] == wanted[None, None], values[:, :, None], 0).sum(axis=1)
+
+
+@functools.partial(jax.jit, static_argnames=("size", "kind"))
+def _sketch(op: Operator, size: int, key: Array, kind: str) -> Array:
+    n, d = op.shape
+    if kind != "gaussian" and isinstance(op, Dense | Sparse):
+        values, rows = _signs(key, kind, size, n)
+        if isinstance(op, Sparse):
+            return op._scatter_rows(values.astype(op.dtype), rows, size)
+        return from_rows(values.astype(op.dtype), rows, size).T._matmat(op.array)
+
+    def panel(first: Array) -> Array:
+        rows = sketch_rows(key, kind, size, n, first, min(size, _PANEL))
+        return adjoint(op._rmatmat(rows.astype(op.dtype)))
+
+    SA = lax.map(jax.checkpoint(panel), jnp.arange(0, size, _PANEL, dtype=jnp.int32))
+    return times(SA.reshape(-1, d)[:size], size**-0.5 if kind == "gaussian" else 1)
+
+
+def sketch(A: Matrix, size: int, *, key: Array, kind: str = "sparse_sign") -> Array:
+    """``S @ A`` as a dense (size, d) array, for a random S with ``E[S.T @ S] = I``.
+
+    S depends only on the key, kind, size and number of rows, so matrices with the same rows can be
+    sketched separately. The result is linear in A, and differentiable everywhere.
+
+    Args:
+        A: A dense or sparse matrix or an operator, (n, d).
+        size: The rows of the sketch. About ``d / distortion**2`` preserve every ``|A x|``.
+        key: The random key.
+        kind: ``"sparse_sign"`` has 8 non-zeros a column, costs O(8 nnz) and embeds about as well
+            as ``"gaussian"``, which costs O(size nnz). ``"countsketch"`` has one, and may need
+            ``d**2`` rows.
+
+    Example:
+        >>> import jax, jaxsvd, jax.numpy as jnp
+        >>> jaxsvd.sketch(jnp.ones((1000, 3)), 40, key=jax.random.key(0)).shape
+        (40, 3)
+    """
+    kind, size = check_choice(kind, "kind", KINDS), check_count(size, "size")
+    return _sketch(to_operator(A, "A"), size, as_key(key), kind)

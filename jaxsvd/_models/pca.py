@@ -1,0 +1,132 @@
+"""Principal component analysis."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsvd._core.centering import scale
+from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.inputs import Matrix, check_count
+from jaxsvd._core.operators import Operator, Stored
+from jaxsvd._core.precision import adjoint, column_norms, reciprocal, times
+from jaxsvd._core.results import pytree, warn_unless_converged
+from jaxsvd._linalg.leading import Settings, as_settings
+from jaxsvd._linalg.svd import truncated_svd
+from jaxsvd._models.moments import as_sample_weights, moments, project, transform
+
+
+@pytree
+class PCAResult:
+    """A fitted PCA."""
+
+    components: Array
+    """(k, d): the principal axes, as orthonormal rows."""
+    explained_variance: Array
+    """(k,): the variance along each axis."""
+    explained_variance_ratio: Array
+    """(k,): its share of the total variance."""
+    singular_values: Array
+    """(k,), of the centred and scaled data with each row times the root of its weight."""
+    mean: Array
+    """(d,); zeros without centring."""
+    std: Array
+    """(d,): what each column is divided by; ones without standardizing and for a constant."""
+    scores: Array
+    """(n, k): the transformed training rows."""
+    converged: Array
+    """Whether the SVD met its tolerance."""
+    num_iters: Array
+    """The SVD's iterations."""
+
+    def transform(self, X: Matrix) -> Array:
+        """The scores of dense or sparse rows, ``((X - mean) / std) @ components^H``."""
+        return transform(X, self.mean, _loadings(self.components, self.std))
+
+    def inverse_transform(self, Z: Matrix) -> Array:
+        """The rows that have these scores, ``(Z @ components) * std + mean``."""
+        origin = jnp.zeros_like(self.components[:, 0])
+        X = transform(Z, origin, times(self.components, self.std), "Z")
+        return X + jnp.broadcast_to(self.mean.astype(X.dtype), X.shape)
+
+
+@jax.jit
+def _loadings(components: Array, std: Array) -> Array:
+    return adjoint(times(components, 1 / std))
+
+
+@functools.partial(jax.jit, static_argnames=("k", "center", "standardize"))
+def _pca(
+    op: Operator, k: int, center: bool, standardize: bool, weights: Array | None, settings: Settings
+) -> PCAResult:
+    data, mean, spread, dof, weight_unit = moments(op, weights, center)
+    std = jnp.ones_like(spread)
+    if standardize:
+        std = jnp.where(spread == 0, 1, spread)
+        data = scale(data, columns=reciprocal(spread))
+    fit = truncated_svd(data, k, settings)
+
+    if weights is None:
+        scores = times(fit.U, fit.S)
+    else:
+        # Rows of weight 0 get scores too, with the mean standing in for what is not finite.
+        if isinstance(op, Stored):
+            op = op._map(lambda x, i, j: jnp.where(jnp.isfinite(x), x, mean[j]))
+        scores = project(op, mean, _loadings(fit.Vh, std))
+    deviations = fit.S / jnp.sqrt(dof)
+    ratio = (deviations * reciprocal(column_norms((spread / std)[:, None]))) ** 2
+    singular_values = fit.S * jnp.sqrt(weight_unit)
+    return PCAResult(
+        fit.Vh,
+        deviations**2,
+        ratio,
+        singular_values,
+        mean,
+        std,
+        scores,
+        fit.converged,
+        fit.num_iters,
+    )
+
+
+def pca(
+    X: Matrix,
+    k: int,
+    *,
+    center: bool = True,
+    standardize: bool = False,
+    weights: Any = None,
+    key: Array | None = None,
+    tol: float | Array | None = None,
+    max_iters: int | None = None,
+) -> PCAResult:
+    """The k directions of greatest variance in the rows of X.
+
+    This is `svd` of the centred data, with its cost, signs and derivatives. Sparse data is centred
+    and scaled inside the products, so it stays sparse. A matrix-free operator is also applied to
+    every unit vector, to find the column variances.
+
+    Args:
+        X: A dense or sparse matrix or an operator, (n, d), with a sample in each row.
+        k: How many components, from 1 to ``min(n, d)``.
+        center: Whether to subtract the column means.
+        standardize: Whether to divide by the column standard deviations.
+        weights: One non-negative weight a row, as ``aweights`` in ``numpy.cov``. A row of weight 0
+            is dropped, even if it holds NaN.
+        key, tol, max_iters: As in `svd`.
+
+    Example:
+        >>> import jaxsvd
+        >>> fit = jaxsvd.pca([[0, 1], [2, 1], [4, 1]], 1)
+        >>> print(fit.components, fit.explained_variance.round(4), fit.transform([5, 1]))
+        [[1. 0.]] [4.] [3.]
+    """
+    op = to_operator(X, "X")
+    k = check_count(k, "k", high=min(op.shape))
+    weights = as_sample_weights(weights, op)
+    settings = as_settings(op, key=key, tol=tol, max_iters=max_iters)
+    return warn_unless_converged(
+        _pca(op, k, bool(center), bool(standardize), weights, settings), "pca"
+    )
