@@ -18,3 +18,12 @@ def strict_jax():
         jax.numpy_rank_promotion("raise"),
     ):
         yield
+
+
+@pytest.fixture
+def as_if_on_gpu(monkeypatch):
+    """Take the accelerator routes on any device."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    # This setting is part of jit's cache key, so no trace crosses into or out of the test.
+    with jax.default_matmul_precision("float32"):
+        yield
