@@ -43,13 +43,13 @@ class Unpacks:
         return tuple(self)[index]
 
 
-def warn_unless_converged(result: T, function: str) -> T:
+def warn_unless_converged(result: T, function: str, *, limit: str = "max_iters") -> T:
     """Return the result of a public function, with a warning if it is known to have failed."""
     converged = result.converged  # type: ignore[attr-defined]
     if not isinstance(converged, jax.core.Tracer) and not np.asarray(converged).all():
         warnings.warn(
             f"{function} did not converge. If the result is NaN, the input is not finite; "
-            "otherwise raise max_iters or loosen tol.",
+            f"otherwise raise {limit} or loosen tol.",
             ConvergenceWarning,
             stacklevel=3,
         )
