@@ -4,26 +4,58 @@ from jaxsvd._core.conversion import as_operator
 from jaxsvd._core.matvec import from_matvec, hessian_operator
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.results import ConvergenceWarning
+from jaxsvd._linalg.effective_rank import estimate_intrinsic_dim, estimate_stable_rank
 from jaxsvd._linalg.eigsh import EigshResult, eigsh
+from jaxsvd._linalg.newton_schulz import newton_schulz
+from jaxsvd._linalg.norm import NormStepResult, spectral_norm, spectral_norm_step
+from jaxsvd._linalg.nuclear import estimate_nuclear_norm
+from jaxsvd._linalg.polar import PolarResult, nearest_rotation, polar, polar_factor
 from jaxsvd._linalg.randomized import RandomizedSVDResult, randomized_svd
+from jaxsvd._linalg.roots import inv_sqrtm_psd, sqrtm_psd
+from jaxsvd._linalg.sampling import Estimate
 from jaxsvd._linalg.sketch import sketch
 from jaxsvd._linalg.svd import SVDResult, low_rank, svd
+from jaxsvd._linalg.threshold import optimal_rank
+from jaxsvd._linalg.trace import estimate_trace
 from jaxsvd._models.pca import PCAResult, pca
+from jaxsvd._models.procrustes import kabsch, kabsch_loss, procrustes, procrustes_loss
+from jaxsvd._models.procrustes_map import ProcrustesResult
 
 __all__ = [
     "ConvergenceWarning",
     "EigshResult",
+    "Estimate",
+    "NormStepResult",
     "Operator",
     "PCAResult",
+    "PolarResult",
+    "ProcrustesResult",
     "RandomizedSVDResult",
     "SVDResult",
     "as_operator",
     "eigsh",
+    "estimate_intrinsic_dim",
+    "estimate_nuclear_norm",
+    "estimate_stable_rank",
+    "estimate_trace",
     "from_matvec",
     "hessian_operator",
+    "inv_sqrtm_psd",
+    "kabsch",
+    "kabsch_loss",
     "low_rank",
+    "nearest_rotation",
+    "newton_schulz",
+    "optimal_rank",
     "pca",
+    "polar",
+    "polar_factor",
+    "procrustes",
+    "procrustes_loss",
     "randomized_svd",
     "sketch",
+    "spectral_norm",
+    "spectral_norm_step",
+    "sqrtm_psd",
     "svd",
 ]

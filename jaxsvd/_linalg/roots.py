@@ -1,0 +1,141 @@
+"""Square roots of positive semidefinite matrices."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsvd._core.inputs import Matrix, as_matrix
+from jaxsvd._core.precision import (
+    abs2,
+    adjoint,
+    eps,
+    finite_or_zero,
+    hermitian_part,
+    magnitude,
+    nan_unless,
+    reciprocal,
+    times,
+)
+from jaxsvd._core.stacks import per_matrix, product
+from jaxsvd._linalg.lyapunov import frozen_eigh, in_basis, solve_sylvester
+
+
+class _Roots(NamedTuple):
+    root: Array
+    inverse: Array  # the root's pseudo-inverse
+    null: Array  # the projector onto the directions that both map to zero
+
+
+def _resolved_eigh(C: Array) -> tuple[Array, Array]:
+    """Eigenpairs, with every eigenvalue that rounding cannot tell from zero made at most zero.
+
+    Each is judged by its own residual and by the entries it draws on. One cutoff for all would
+    drop the small variances of a covariance matrix in mixed units, though they are well determined.
+    """
+    C = lax.stop_gradient(C)
+    _, V = frozen_eigh(C)
+    CV = product(C, V)
+    w = jnp.sum(V.conj() * CV, axis=-2).real
+    residual = jnp.sqrt(abs2(CV - times(V, w[..., None, :])).sum(axis=-2))
+    diagonal = jnp.abs(jnp.diagonal(C, axis1=-2, axis2=-1))
+    drawn_on = jnp.sum(abs2(V) * diagonal[..., None], axis=-2)
+    noise = residual + 4 * eps(C.dtype) * drawn_on + eps(C.dtype) ** 3
+    return jnp.where(w > noise, w, jnp.minimum(w, 0)), V
+
+
+@jax.custom_jvp
+def _roots(C: Array, w: Array, V: Array) -> _Roots:
+    """Functions of C, whose eigenpairs are w and V."""
+    t = jnp.sqrt(jnp.maximum(w, 0))
+    spectra = t, reciprocal(t), t == 0
+    return _Roots(
+        *(hermitian_part(product(times(V, f[..., None, :]), adjoint(V))) for f in spectra)
+    )
+
+
+@_roots.defjvp
+def _roots_jvp(primals: tuple[Array, Array, Array], tangents: tuple) -> tuple[_Roots, _Roots]:
+    """Split dC into a part inside C's range and a part that turns the range.
+
+    Inside, ``B B = C`` gives ``B dB + dB B = dC``, and ``Z = B^-1`` gives ``dZ = -Z dB Z``. The
+    range's projector moves by ``T + T^H``, where ``C T - T C`` is dC's block from the null space to
+    the range, and both roots turn with it. The block inside the null space has no derivative.
+    """
+    (C, w, V), dC = primals, tangents[0]
+    B, Z, N = roots = _roots(C, w, V)
+    null_columns = product(dC, N)
+    across = null_columns - product(N, null_columns)
+    inside = dC - null_columns - adjoint(across)
+
+    t = jnp.sqrt(jnp.maximum(w, 0))
+    dB = solve_sylvester(B, B, inside, in_basis(V, reciprocal(t[..., :, None] + t[..., None, :])))
+    # Adding N changes no solution, and keeps the equation regular for higher derivatives.
+    negative = product(C, N)
+    gaps = jnp.where(w > 0, w, 1)[..., :, None] - jnp.minimum(w, 0)[..., None, :]
+    T = solve_sylvester(C - negative + N, -negative, across, in_basis(V, 1 / gaps))
+
+    return roots, _Roots(
+        root=hermitian_part(dB + 2 * product(B, T)),
+        inverse=hermitian_part(2 * product(Z, T) - product(product(Z, dB), Z)),
+        null=-2 * hermitian_part(T),
+    )
+
+
+@functools.partial(jax.jit, static_argnames="inverse")
+def _root(C: Array, inverse: bool) -> Array:
+    _, finite = finite_or_zero(C)
+    scale = magnitude(C, axis=(-2, -1))
+    C = hermitian_part(per_matrix(C, 1 / scale))
+    roots = _roots(C, *_resolved_eigh(C))
+    if inverse:
+        return nan_unless(finite, per_matrix(roots.inverse, 1 / jnp.sqrt(scale)))
+    return nan_unless(finite, per_matrix(roots.root, jnp.sqrt(scale)))
+
+
+def as_square(A: Matrix, name: str) -> Array:
+    """A dense square matrix, or a stack of them."""
+    A = as_matrix(A, name, batched=True)
+    if A.shape[-2] != A.shape[-1]:
+        raise ValueError(f"{name} must be square in its last two axes, got shape {A.shape}")
+    return A
+
+
+def sqrtm_psd(C: Matrix) -> Array:
+    """The positive semidefinite B with ``B @ B = C``.
+
+    It uses ``(C + C^H) / 2``, and counts as zero the eigenvalues that are negative or that rounding
+    cannot tell from zero. The cost is one d x d eigendecomposition.
+
+    The derivative is exact at tied eigenvalues. At a singular C it is exact along every path of
+    constant rank; the part of a change that would raise the rank has derivative 0.
+
+    Args:
+        C: Dense, (..., d, d).
+
+    Example:
+        >>> import jaxsvd
+        >>> print(jaxsvd.sqrtm_psd([[5, 4], [4, 5]]).round(3))
+        [[2. 1.]
+         [1. 2.]]
+    """
+    return _root(as_square(C, "C"), inverse=False)
+
+
+def inv_sqrtm_psd(C: Matrix) -> Array:
+    """The pseudo-inverse of `sqrtm_psd`: ``C ** -0.5`` on C's range, and zero on its null space.
+
+    The cost, the treatment of small eigenvalues and the derivative are as for `sqrtm_psd`.
+
+    Args:
+        C: Dense, (..., d, d).
+
+    Example:
+        >>> import jaxsvd
+        >>> print(jaxsvd.inv_sqrtm_psd([[4, 0], [0, 0]]))
+        [[0.5 0. ]
+         [0.  0. ]]
+    """
+    return _root(as_square(C, "C"), inverse=True)

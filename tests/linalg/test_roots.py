@@ -1,0 +1,69 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxsvd
+from tests.matrices import (
+    SPECTRA,
+    assert_close,
+    check_derivatives,
+    gaussian,
+    orthonormal,
+    scales,
+    seeds,
+    with_spectrum,
+)
+
+
+def both(C):
+    weights = gaussian((2, *C.shape), 3, C.dtype)
+    return jnp.sum(jaxsvd.sqrtm_psd(C) * weights[0] + jaxsvd.inv_sqrtm_psd(C) * weights[1]).real
+
+
+@pytest.mark.parametrize(("d", "dtype"), [(3, np.float32), (40, np.float32), (6, np.complex128)])
+@given(spectrum=st.sampled_from(["flat", "slow", "tied", "deficient"]), scale=scales, seed=seeds)
+def test_roots_apply_to_the_eigenvalues(d, dtype, spectrum, scale, seed):
+    w, V = scale * SPECTRA[spectrum](d), orthonormal((d, d), seed, dtype)
+    C, tol = (V * w @ V.conj().T).astype(dtype), 400 * np.finfo(dtype).eps
+    inverse = np.divide(1, np.sqrt(w), out=np.zeros(d), where=w > 0)
+    assert_close(jaxsvd.sqrtm_psd(C), V * np.sqrt(w) @ V.conj().T, tol)
+    assert_close(jaxsvd.inv_sqrtm_psd(C), V * inverse @ V.conj().T, tol)
+
+
+def test_a_small_variance_in_other_units_is_kept():
+    variances = np.array([1e8, 1e-2, 1], np.float32)
+    np.testing.assert_allclose(
+        np.diag(jaxsvd.inv_sqrtm_psd(np.diag(variances))), variances**-0.5, 1e-6
+    )
+
+
+def test_only_the_hermitian_part_counts_and_members_are_independent():
+    C = np.array([[[5, 1], [7, 5]], [[1, 0], [0, -1]], [[1, 0], [0, np.inf]], [[0, 0], [0, 0]]])
+    B = jaxsvd.sqrtm_psd(C)
+    assert_close(B[np.array([0, 1, 3])], [[[2, 1], [1, 2]], [[1, 0], [0, 0]], C[3]], 1e-14)
+    assert np.isnan(B[2]).all()
+
+
+def test_known_gradients():
+    gradient = jax.jit(jax.grad(lambda C: jaxsvd.inv_sqrtm_psd(C).sum()))
+    for c in 1e-20, 1, 1e20:
+        G = gradient(4 * c * np.eye(3, dtype=np.float32))
+        assert_close(G, np.full((3, 3), -(c**-1.5) / 16), 1e-6)
+    assert not gradient(np.zeros((3, 3), np.float32)).any()
+
+
+def test_derivatives_at_ties_and_beside_negative_eigenvalues():
+    V = orthonormal((8, 8), dtype=np.complex128)
+    check_derivatives(both, V * [2, 2, 2, 1, 1, -1, -1, -3] @ V.conj().T, order=2)
+
+
+def test_derivatives_along_paths_of_constant_rank():
+    check_derivatives(lambda X: both(X @ X.T), with_spectrum((8, 2), [1, 1]), order=2)
+
+
+def test_mistakes_are_named():
+    with pytest.raises(ValueError, match="C must be square"):
+        jaxsvd.sqrtm_psd(np.ones((2, 3)))
