@@ -17,14 +17,22 @@ from jaxsvd._linalg.sketch import sketch
 from jaxsvd._linalg.svd import SVDResult, low_rank, svd
 from jaxsvd._linalg.threshold import optimal_rank
 from jaxsvd._linalg.trace import estimate_trace
+from jaxsvd._models.cocluster import CoclusterResult, cocluster
+from jaxsvd._models.coembed import CoembedResult, coembed
+from jaxsvd._models.impute import ImputeResult, impute
+from jaxsvd._models.matching import MatchResult, match_graphs
 from jaxsvd._models.pca import PCAResult, pca
 from jaxsvd._models.procrustes import kabsch, kabsch_loss, procrustes, procrustes_loss
 from jaxsvd._models.procrustes_map import ProcrustesResult
 
 __all__ = [
+    "CoclusterResult",
+    "CoembedResult",
     "ConvergenceWarning",
     "EigshResult",
     "Estimate",
+    "ImputeResult",
+    "MatchResult",
     "NormStepResult",
     "Operator",
     "PCAResult",
@@ -33,6 +41,8 @@ __all__ = [
     "RandomizedSVDResult",
     "SVDResult",
     "as_operator",
+    "cocluster",
+    "coembed",
     "eigsh",
     "estimate_intrinsic_dim",
     "estimate_nuclear_norm",
@@ -40,10 +50,12 @@ __all__ = [
     "estimate_trace",
     "from_matvec",
     "hessian_operator",
+    "impute",
     "inv_sqrtm_psd",
     "kabsch",
     "kabsch_loss",
     "low_rank",
+    "match_graphs",
     "nearest_rotation",
     "newton_schulz",
     "optimal_rank",

@@ -1,0 +1,319 @@
+"""Filling in missing entries from a low-rank model."""
+
+import functools
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsvd._core.inputs import (
+    Matrix,
+    as_array,
+    as_max_iters,
+    as_nonnegative,
+    check_count,
+    is_sparse,
+    is_traced,
+    working_dtype,
+)
+from jaxsvd._core.observed import Observed, as_observed, entries, entrywise
+from jaxsvd._core.operators import Operator
+from jaxsvd._core.precision import (
+    abs2,
+    adjoint,
+    eps,
+    magnitude,
+    matmul,
+    nan_unless,
+    reciprocal,
+    times,
+)
+from jaxsvd._core.results import pytree, warn_unless_converged
+from jaxsvd._core.sparse_layout import take
+from jaxsvd._linalg.factors import phases
+from jaxsvd._linalg.leading import Settings, as_settings
+from jaxsvd._linalg.noise import reseed
+from jaxsvd._linalg.svd import truncated_svd
+from jaxsvd._models.soft_impute import Completion, soft_impute, squared_error
+
+# Close together where noisy data has its best value, and far apart where only exact data goes.
+_SHRINKAGES = (
+    0.85,
+    0.7,
+    0.55,
+    0.42,
+    0.32,
+    0.24,
+    0.18,
+    0.13,
+    0.09,
+    0.06,
+    0.035,
+    0.015,
+    5e-3,
+    1e-3,
+    1e-4,
+)
+
+
+@pytree
+class ImputeResult:
+    """The model ``mean + (U * S) @ Vh``, and the entries that it was fitted to."""
+
+    U: Array
+    """(n, k)."""
+    S: Array
+    """(k,), descending; zero beyond ``rank``."""
+    Vh: Array
+    """(k, d)."""
+    mean: Array
+    """(d,): the column means, or zeros without centring; NaN if nothing is observed."""
+    shrinkage: Array
+    """The shrinkage that was given or chosen."""
+    threshold: Array
+    """The shrinkage in the units of the data: what each singular value is lowered by."""
+    rank: Array
+    """How many of S are positive. If it is k, a larger k may fit better."""
+    converged: Array
+    """Whether the final fit met its tolerance."""
+    num_iters: Array
+    """The iterations of the final fit."""
+    _data: Observed
+    _centered: Array
+
+    def filled(self) -> Array:
+        """The dense (n, d) matrix of the observed entries, with the model's in the gaps."""
+        return _filled(self)
+
+    def predict(self, rows: Any, cols: Any) -> Array:
+        """The model at integer positions that broadcast together, observed or not; O(k) each.
+
+        A position out of range raises, or gives NaN under ``jit``.
+        """
+        n, d = self._data.mask.shape
+        return _predict(self, _as_index(rows, "rows", n), _as_index(cols, "cols", d))
+
+    def transform(self, new_rows: Matrix, *, observed: Any = None) -> Array:
+        """New rows, (m, d) or (d,), with their gaps filled as in `impute` and without refitting.
+
+        Each row takes the ridge regression that the training rows satisfy, at O(k**2) an entry and
+        O(k**3) a row. The result is dense, and is differentiable in the observed entries.
+        """
+        if not isinstance(new_rows, Operator) and not is_sparse(new_rows):
+            new_rows = as_array(new_rows, "new_rows")
+        if len(new_rows.shape) == 1:
+            observed = None if observed is None else as_array(observed, "observed")[None]
+            return self.transform(new_rows.reshape(1, -1), observed=observed)[0]
+        if new_rows.shape[-1:] != self.mean.shape:
+            raise ValueError(
+                f"new_rows must have {self.mean.size} columns, as in the fit, "
+                f"got shape {new_rows.shape}"
+            )
+        return _transform(self, as_observed(new_rows, observed, "new_rows"))
+
+
+def _as_index(index: Any, name: str, size: int) -> Any:
+    index = index if is_traced(index) else np.asarray(index)
+    if index.size and index.dtype.kind not in "iu":
+        raise TypeError(f"{name} must be integers, got {index.dtype}; use numpy.nonzero on a mask")
+    if not is_traced(index) and index.size and not -size <= index.min() <= index.max() < size:
+        raise ValueError(f"{name} must index an axis of {size}, got {index.min()} to {index.max()}")
+    return index.astype(np.int32)
+
+
+def _scores(fit: ImputeResult, scores: Array, data: Observed) -> Array:
+    """NaN for a row of which nothing is known, unless there are means to fall back on."""
+    return nan_unless(fit._centered | (data.counts()[0] > 0), scores)
+
+
+@jax.jit
+def _filled(fit: ImputeResult) -> Array:
+    scores = _scores(fit, times(fit.U, fit.S), fit._data)
+    return fit._data.fill(matmul(scores, fit.Vh) + fit.mean[None, :])
+
+
+@jax.jit
+def _predict(fit: ImputeResult, rows: Array, cols: Array) -> Array:
+    rows, cols = jnp.broadcast_arrays(rows, cols)
+    scores = jnp.take(_scores(fit, times(fit.U, fit.S), fit._data), rows, axis=0)
+    return jnp.sum(scores * jnp.take(fit.Vh.T, cols, axis=0), axis=-1) + jnp.take(fit.mean, cols)
+
+
+@jax.jit
+def _transform(fit: ImputeResult, data: Observed) -> Array:
+    dtype = working_dtype(fit.Vh.dtype, data.values.dtype)
+
+    def convert(op: Any) -> Any:
+        return entrywise(lambda x: x.astype(dtype), op)
+
+    data = Observed(convert(data.values), convert(data.mask))
+    unit, unknown = magnitude(fit.S), jnp.isnan(fit.mean)
+    B = jnp.where(unknown[:, None], 0, times(adjoint(fit.Vh), jnp.sqrt(fit.S / unit)))
+    B, mean = B.astype(dtype), fit.mean.astype(dtype)
+    right = data.map(lambda x, i, j: x - take(jnp.where(unknown, 0, mean), j)).values._matmat(B)
+    grams = lax.map(lambda b: data.mask._matmat(B.conj() * b[:, None]), B.T).transpose(1, 0, 2)
+    # Without shrinkage, a row with fewer entries than the rank gets the smallest exact fit.
+    least = 4 * eps(dtype) * jnp.trace(grams, axis1=1, axis2=2).real
+    ridge = least + (fit.threshold / unit).astype(least.dtype)
+    ridge = jnp.where(ridge == 0, 1, ridge).astype(B.dtype)
+    grams += ridge[:, None, None] * jnp.eye(B.shape[1], dtype=B.dtype)[None]
+    scores = jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(grams), True), right[..., None])
+    estimate = matmul(scores[..., 0], adjoint(B)) + mean[None, :]
+    # Added rather than multiplied, NaN stays out of the other entries' derivatives.
+    return data.fill(estimate + _scores(fit, jnp.zeros_like(right[:, :1]), data))
+
+
+@jax.custom_jvp
+def _no_derivative(inputs: Any) -> Any:
+    return inputs
+
+
+@_no_derivative.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
+    raise TypeError(
+        "impute cannot be differentiated; pass its arguments through jax.lax.stop_gradient, "
+        "and differentiate fit.transform(rows) instead"
+    )
+
+
+def _column_means(data: Observed) -> Array:
+    def average(part: Observed) -> Array:
+        return times(part.values._column_sums(lambda x, i, j: x), reciprocal(data.counts()[1]))
+
+    rough = average(data)
+    # The second pass takes out the rounding of the first, which grows with the mean.
+    return rough + average(data.map(lambda x, i, j: x - take(rough, j)))
+
+
+def _choose(data: Observed, Z: Completion, top: Array) -> tuple[Array, Completion]:
+    """The shrinkage that best predicts a tenth of the entries from the rest, and its fit."""
+
+    def held_out(i: Array, j: Array) -> Array:
+        # A hash of the position splits every format alike, whatever the key.
+        return reseed(reseed(np.uint32(1), i), j) < 2**32 // 10
+
+    test, train = data.subset(held_out), data.subset(lambda i, j: ~held_out(i, j))
+    grid = jnp.array((1, *_SHRINKAGES), top.dtype)
+
+    def lower(state: tuple) -> tuple:
+        step, last_gain, Z, (least, *best) = state
+        Z, _, _ = soft_impute(train, Z, top * grid[step - 1], top * grid[step], 3e-3, 20)
+        error = squared_error(test, Z)
+        pick = functools.partial(jnp.where, error <= least)
+        last_gain = jnp.where(error <= 0.998 * least, step, last_gain)
+        return step + 1, last_gain, Z, jax.tree.map(pick, (error, step, Z), (least, *best))
+
+    def promising(state: tuple) -> Array:
+        step, last_gain, *_ = state
+        return (step < grid.size) & (step <= last_gain + 2)
+
+    start = jnp.int32(1), jnp.int32(0), Z, (squared_error(test, Z), jnp.int32(0), Z)
+    _, step, Z = lax.while_loop(promising, lower, start)[-1]
+    return grid[step], Z
+
+
+@functools.partial(jax.jit, static_argnames=("k", "center"))
+def _impute(
+    data: Observed, k: int, center: bool, options: tuple, init: Completion | None, first: Settings
+) -> tuple[Array, ...]:
+    data, (shrinkage, tol, max_iters) = _no_derivative((data, options))
+    init = lax.stop_gradient(init)
+    finite = jnp.isfinite(entries(data.values)).all()
+    data = data.map(lambda x, i, j: jnp.where(finite, x, 0))
+    mean = _column_means(data) if center else jnp.zeros(data.mask.shape[1], data.mask.dtype)
+    data = data.map(lambda x, i, j: x - take(mean, j))
+    unit = magnitude(entries(data.values))
+    data = data.map(lambda x, i, j: times(x, 1 / unit))
+
+    U, S, Vh = truncated_svd(data.values, k, first)
+    Z, top, previous = Completion(U, jnp.zeros_like(S), adjoint(Vh)), S[0], jnp.ones_like(S[0])
+    if shrinkage is None:
+        # The training entries are nine tenths of all, and so is their top singular value.
+        shrinkage, Z = _choose(data, Z, 0.9 * top)
+        previous = shrinkage
+    if init is not None:
+        init = init._replace(S=init.S / unit)
+        usable = jnp.isfinite(sum(abs2(x).sum() for x in init))
+        Z = jax.tree.map(functools.partial(jnp.where, usable), init, Z)
+        previous = jnp.where(usable, shrinkage, previous)
+    threshold = shrinkage * top
+    (U, S, V), converged, num_iters = soft_impute(
+        data, Z, previous * top, threshold, tol, max_iters
+    )
+
+    S, phase = jnp.where(16 * eps(S.dtype) * jnp.maximum(S[0], top) < S, S, 0), phases(V)
+    model = times(U, phase), S * unit, adjoint(times(V, phase))
+    mean = nan_unless(data.counts()[1] > 0, mean)
+    floats = (nan_unless(finite, x) for x in (*model, mean, shrinkage, threshold * unit))
+    return *floats, jnp.sum(S > 0, dtype=jnp.int32), converged & finite, num_iters
+
+
+def _as_init(init: Any, data: Observed, k: int) -> Completion | None:
+    if init is None:
+        return None
+    if not isinstance(init, ImputeResult):
+        raise TypeError(f"init must be an earlier result of impute, got {type(init).__name__}")
+    found = init._data.mask.shape, init.S.size, init.U.dtype.name
+    if found != (wanted := (data.mask.shape, k, data.mask.dtype.name)):
+        raise ValueError(f"init must have the same shape, k and dtype, {wanted}, got {found}")
+    return Completion(init.U, init.S, adjoint(init.Vh))
+
+
+def impute(
+    X: Matrix,
+    k: int,
+    *,
+    observed: Any = None,
+    shrinkage: float | Array | None = None,
+    center: bool = True,
+    key: Array | None = None,
+    init: ImputeResult | None = None,
+    tol: float | Array | None = None,
+    max_iters: int | None = None,
+) -> ImputeResult:
+    """Fit a low-rank model to the observed entries of X, by soft-impute.
+
+    Over matrices Z of rank at most k, it minimizes ``|X - mean - Z|**2 / 2`` on the observed
+    entries, plus ``threshold`` times the sum of Z's singular values. The minimum is global if
+    ``fit.rank < k``. An iteration costs O(k) an observed entry of sparse input, or an entry of
+    dense input; memory is that of the input plus O((n + d) k).
+
+    A column with nothing observed comes back NaN. Such a row gets the column means, or NaN without
+    centring. An infinite entry makes the whole model NaN. The fit has no derivative, and asking
+    for one raises; `ImputeResult.transform` has one.
+
+    Args:
+        X: (n, d). In a dense matrix NaN is missing. In a sparse one the stored entries, zeros
+            included, are the observed ones, and none may be NaN.
+        k: The largest rank, from 1 to ``min(n, d)``.
+        observed: For a dense X, a boolean (n, d) array that is false for further missing entries.
+        shrinkage: The threshold, as a fraction of the top singular value of the centred matrix
+            with zeros in its gaps. By default, the one that best predicts a held-out tenth.
+        center: Whether to subtract the columns' observed means.
+        key: The random start, which does not decide what is held out.
+        init: An earlier result with the same shape and k, to start from.
+        tol: The relative fall of the objective in an iteration at which to stop;
+            ``eps ** 0.75`` by default.
+        max_iters: A limit on the iterations; 1000 by default.
+
+    Example:
+        >>> import jaxsvd
+        >>> nan = float("nan")
+        >>> fit = jaxsvd.impute([[1, 2, 4], [2, 4, 8], [3, 6, nan]], 1, shrinkage=0, center=False)
+        >>> print(fit.filled()[2].round(2), fit.transform([4, nan, 16]).round(2))
+        [ 3.  6. 12.] [ 4.  8. 16.]
+    """
+    data = as_observed(X, observed, "X")
+    dtype = data.mask.dtype
+    k = check_count(k, "k", high=min(data.mask.shape))
+    options = (
+        None if shrinkage is None else as_nonnegative(shrinkage, "shrinkage", dtype),
+        as_nonnegative(eps(dtype) ** 0.75 if tol is None else tol, "tol", dtype),
+        as_max_iters(max_iters, 1000),
+    )
+    # Only the top value must be accurate, and it converges first; the rest is a start.
+    first = as_settings(data.values, key=key, tol=3e-3)
+    fields = _impute(data, k, bool(center), options, _as_init(init, data, k), first)
+    return warn_unless_converged(ImputeResult(*fields, data, jnp.bool_(center)), "impute")

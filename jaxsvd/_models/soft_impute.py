@@ -1,0 +1,145 @@
+"""Minimizing ``|Y - Z|**2 / 2 + threshold * |Z|_*`` over the known entries, with rank Z <= k.
+
+Soft-impute fills the gaps in Y from Z, which gives a sparse matrix plus a low-rank one, and lowers
+that matrix's singular values by the threshold. The step finds the rank and the directions that are
+missing, but if a share p of the entries is known it covers only about p of the way. So each one is
+followed by a few conjugate gradient steps on the factors of ``Z = A B^H``, where the penalty is
+``threshold * (|A|**2 + |B|**2) / 2`` and every row and column is scaled by its own p. Both kinds of
+step lower the objective, and they have the same fixed points.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsvd._core.observed import Observed, entries
+from jaxsvd._core.operators import Updated
+from jaxsvd._core.precision import abs2, adjoint, eps, inner, matmul, reciprocal, times
+from jaxsvd._linalg.orthogonal import orthonormalize
+
+Pair = tuple[Array, Array]
+
+_GRADIENT_STEPS = 6
+# A small threshold alone pulls only weakly towards a low rank, so it is reached from larger ones.
+_DESCENT = 0.3
+
+
+class Completion(NamedTuple):
+    """``Z = (U * S) @ V^H``. Directions with S = 0 are those nearest to entering."""
+
+    U: Array
+    S: Array
+    V: Array
+
+
+class _Progress(NamedTuple):
+    Z: Completion
+    level: Array  # The threshold in force.
+    waiting: Array  # The largest singular value that is below the threshold.
+    converged: Array
+    num_iters: Array
+
+
+def _dot(x: Any, y: Any) -> Array:
+    """The real inner product of two arrays, or of two pairs of them."""
+    return sum(jax.tree.leaves(jax.tree.map(lambda a, b: jnp.sum((a.conj() * b).real), x, y)))
+
+
+def _threshold_step(data: Observed, A: Array, B: Array, U: Array, level: Array) -> tuple:
+    """Soft-impute from ``A B^H``, on the span that one power step takes U to."""
+    filled = Updated(data.residual(A, B), A, adjoint(B))
+    V = orthonormalize(filled._rmatmat(U))
+    W = filled._matmat(V)
+    U = orthonormalize(W)
+    P, S, Qh = jnp.linalg.svd(jnp.nan_to_num(inner(U, W)))
+    Z = Completion(matmul(U, P), jnp.maximum(S - level, 0), matmul(V, adjoint(Qh)))
+    return Z, jnp.where(level >= S, S, 0).max()
+
+
+def _step_length(c1: Array, c2: Array, c3: Array, c4: Array) -> Pair:
+    """The t >= 0 that minimizes ``c1 t + c2 t**2 + c3 t**3 + c4 t**4``, and that minimum."""
+
+    def change(t: Array) -> Array:
+        return t * (c1 + t * (c2 + t * (c3 + t * c4)))
+
+    # The preconditioner puts t near 1. A grid finds the right valley, and a finer one its floor.
+    t = jnp.ones_like(c1)
+    for spacing in (1 / 2, 1 / 64):
+        grid = t * 2 ** (spacing * jnp.arange(-32, 32, dtype=t.dtype))
+        t = grid[jnp.nanargmin(change(grid))]
+    return jnp.where(change(t) < 0, t, 0), jnp.where(change(t) < 0, change(t), 0)
+
+
+def _gradient_steps(
+    data: Observed, shares: Pair, factors: Pair, level: Array
+) -> tuple[Pair, Array]:
+    """Preconditioned Polak-Ribiere steps with exact line searches, and the objective's fall."""
+
+    def step(state: tuple[Pair, Pair, Pair, Array], _: None) -> tuple[tuple, Array]:
+        (A, B), direction, last_downhill, last_slope = state
+        R = data.residual(A, B)
+        downhill = R._matmat(B) - times(A, level), R._rmatmat(A) - times(B, level)
+        scaled = tuple(
+            times(G, reciprocal(jnp.outer(share, abs2(other).sum(axis=0)) + level))
+            for G, share, other in zip(downhill, shares, (B, A), strict=True)
+        )
+        slope = _dot(scaled, downhill)
+        memory = jnp.maximum(slope - _dot(scaled, last_downhill), 0) * reciprocal(last_slope)
+        dA, dB = direction = jax.tree.map(lambda x, y: x + times(y, memory), scaled, direction)
+
+        first = entries(data.sample(jnp.hstack([dA, A]), jnp.hstack([B, dB])))
+        second = entries(data.sample(dA, dB))
+        t, change = _step_length(
+            -_dot(direction, downhill),
+            (_dot(first, first) + level * _dot(direction, direction)) / 2
+            - _dot(entries(R), second),
+            _dot(first, second),
+            _dot(second, second) / 2,
+        )
+        return ((A + times(dA, t), B + times(dB, t)), direction, downhill, slope), change
+
+    zeros = jax.tree.map(jnp.zeros_like, factors)
+    start = factors, zeros, zeros, jnp.zeros_like(level)
+    (factors, *_), changes = lax.scan(step, start, length=_GRADIENT_STEPS)
+    return factors, -changes.sum()
+
+
+def squared_error(data: Observed, Z: Completion) -> Array:
+    """``|Y - Z|**2`` over the known entries."""
+    return abs2(entries(data.residual(times(Z.U, Z.S), Z.V))).sum()
+
+
+def soft_impute(
+    data: Observed, Z: Completion, previous: Array, threshold: Array, tol: Any, max_iters: Any
+) -> tuple[Completion, Array, Array]:
+    """The minimizer, whether it converged, and the iterations, from a Z for ``previous``.
+
+    The entries are finite and of order one. It stops once an iteration lowers the objective by
+    less than the fraction ``tol`` and no singular value is about to cross the threshold.
+    """
+    (n, d), (in_rows, in_columns) = data.mask.shape, data.counts()
+    shares = in_rows / d, in_columns / n
+    rounding = (16 * eps(Z.S.dtype)) ** 2 * abs2(entries(data.values)).sum()
+    floor = 1e-3 * previous
+
+    def iterate(state: _Progress) -> _Progress:
+        level = _DESCENT * state.level
+        level = jnp.where(level > jnp.maximum(threshold, floor), level, threshold)
+        (U, S, V), root = state.Z, jnp.sqrt(state.Z.S)
+        (A, B), fall = _gradient_steps(data, shares, (times(U, root), times(V, root)), level)
+        Z, waiting = _threshold_step(data, A, B, jnp.where(S[None, :] > 0, A, U), level)
+
+        objective = abs2(entries(data.residual(A, B))).sum() / 2 + level * Z.S.sum()
+        entering = jnp.sum(jnp.where(S == 0, Z.S, 0) ** 2)
+        rising = jnp.maximum(9 * waiting - 8 * state.waiting - level, 0) * (waiting > 0).astype(
+            S.dtype
+        )
+        allowed = tol * objective + rounding
+        converged = (level == threshold) & (fall + entering + rising**2 <= allowed)
+        return _Progress(Z, level, waiting, converged, state.num_iters + 1)
+
+    start = _Progress(Z, previous, jnp.zeros_like(previous), jnp.bool_(False), jnp.int32(0))
+    end = lax.while_loop(lambda s: ~s.converged & (s.num_iters < max_iters), iterate, start)
+    return end.Z, end.converged, end.num_iters
