@@ -1,0 +1,37 @@
+"""Small factorizations that do not wake OpenBLAS's threads.
+
+A woken worker spins for about 100 ms, and on few cores that halves the speed of XLA's products.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+# OpenBLAS threads a triangular solve whose right side has more entries than this.
+_SERIAL_ENTRIES = 1023
+
+
+def lower_inverse(L: Array) -> Array:
+    """The inverse of a lower triangular matrix."""
+    k = len(L)
+    width = min(k, _SERIAL_ENTRIES // k) if k <= 96 and jax.default_backend() == "cpu" else k
+    count = -(-k // width)
+    panels = jnp.eye(k, count * width, dtype=L.dtype).reshape(k, count, width).swapaxes(0, 1)
+    L = jnp.broadcast_to(L, (count, k, k))
+    panels = lax.linalg.triangular_solve(L, panels, left_side=True, lower=True)
+    return panels.swapaxes(0, 1).reshape(k, -1)[:, :k]
+
+
+def small_svd(A: Array) -> tuple[Array, Array, Array]:
+    """The thin SVD of a finite matrix."""
+
+    def by(algorithm: lax.linalg.SvdAlgorithm | None) -> tuple[Array, Array, Array]:
+        U, S, Vh = lax.linalg.svd(A, full_matrices=False, algorithm=algorithm)
+        return U, S, Vh
+
+    if not 32 < max(A.shape) <= 96:
+        return by(None)
+    # Divide and conquer makes threaded calls at these sizes; QR iteration does not.
+    return lax.platform_dependent(
+        cpu=lambda: by(lax.linalg.SvdAlgorithm.QR), default=lambda: by(None)
+    )
