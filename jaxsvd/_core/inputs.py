@@ -63,6 +63,8 @@ def _to_numpy(A: Any, name: str) -> np.ndarray:
             A = np.where(np.ma.getmaskarray(A), np.nan, A.data)
         array = np.asarray(A)
         if array.dtype == object:
+            # A data frame's nullable columns mark gaps with an object that is no float.
+            array = np.where(A.isna(), np.nan, array) if hasattr(A, "isna") else array
             array = array.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{expected}: {error}") from error
