@@ -104,3 +104,14 @@ def no_compilation():
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert not [event for event in events if "backend_compile" in event]
+
+
+def assert_orthonormal(Q, tol):
+    assert_close(wide(Q).conj().T @ wide(Q), np.eye(Q.shape[1]), tol)
+
+
+def assert_signs_fixed(rows):
+    """In each row, the first entry within 1% of the largest magnitude is real and positive."""
+    for row in wide(rows):
+        pivot = row[np.argmax(np.abs(row) >= 0.99 * np.abs(row).max())]
+        assert pivot.real > 0 and abs(pivot.imag) <= 1e-6 * pivot.real

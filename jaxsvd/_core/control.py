@@ -32,3 +32,14 @@ def replace_if(needed: Array, compute: Callable[[], T], otherwise: T) -> T:
         return jax.tree.map(lambda new, old: jnp.where(needed, new, old), compute(), otherwise)
 
     return lax.cond(anywhere(needed), select, lambda: otherwise)
+
+
+def update_if(needed: Array, update: Callable[[T], T], state: T) -> T:
+    """``update(state)`` if the scalar ``needed`` is true, else ``state``. Not differentiable.
+
+    As a loop of at most one trip, it does not copy the state that it leaves alone.
+    """
+    loop = lax.while_loop(
+        lambda s: s[0], lambda s: (jnp.bool_(False), update(s[1])), (needed, state)
+    )
+    return loop[1]

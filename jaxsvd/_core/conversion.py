@@ -2,7 +2,7 @@
 
 from jaxsvd._core.inputs import Matrix, as_matrix, check_matrix_shape, is_sparse
 from jaxsvd._core.operators import Dense, Operator
-from jaxsvd._core.sparse import from_sparse
+from jaxsvd._core.sparse_formats import from_sparse
 
 
 def to_operator(A: Matrix, name: str) -> Operator:
@@ -20,7 +20,7 @@ def to_operator(A: Matrix, name: str) -> Operator:
 def as_operator(A: Matrix) -> Operator:
     """Prepare a matrix once for many products or decompositions.
 
-    A sparse matrix is sorted and packed by rows and by columns, in O(nnz) time and 16 to 32 bytes
+    A sparse matrix is sorted and packed by rows and by columns, in O(nnz) time and 12 to 40 bytes
     an entry in float32. Duplicate, unsorted, negative and padding indices mean what they mean to
     ``todense()``. Products are differentiable in a dense array and in a sparse matrix's values.
 

@@ -228,7 +228,8 @@ class HermitianPart(Wrapper):
     def _matmat(self, X: Array) -> Array:
         return self.base._matmat(X) / 2 + self.base._rmatmat(X) / 2
 
-    _rmatmat = _matmat
+    def _rmatmat(self, Y: Array) -> Array:
+        return self._matmat(Y)
 
     def _frozen(self) -> Operator:
         # The values may be Hermitian while their tangents are not, so only here is it safe.
@@ -243,7 +244,8 @@ class _OneSided(Wrapper):
     def _matmat(self, X: Array) -> Array:
         return lax.cond(self.base.already, self.base.base._matmat, self.base._matmat, X)
 
-    _rmatmat = _matmat
+    def _rmatmat(self, Y: Array) -> Array:
+        return self._matmat(Y)
 
 
 @pytree

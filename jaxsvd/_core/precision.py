@@ -18,7 +18,22 @@ def real_dtype(dtype: DTypeLike) -> np.dtype:
 
 def matmul(A: Array, B: Array) -> Array:
     """``A @ B`` in full precision; the default is TF32 on GPU and bfloat16 on TPU."""
+    if A.ndim == B.ndim == 2 and _summed_serially(len(A), len(B), B.shape[1]):
+        rows, columns = len(A), B.shape[1]
+        A = jnp.pad(A, ((0, max(4 - rows, 0)), (0, 0)))
+        B = jnp.pad(B, ((0, 0), (0, max(4 - columns, 0))))
+        return matmul(A, B)[:rows, :columns]
     return jnp.matmul(A, B, precision=lax.Precision.HIGHEST)
+
+
+def _summed_serially(rows: int, terms: int, columns: int) -> bool:
+    """Whether XLA's CPU code would add many terms one by one, and lose up to half the digits.
+
+    It does so for the narrowest results; four rows and columns get the blocked kernel.
+    """
+    if max(rows, columns) < 4:
+        return terms > 2**10 and rows * columns > 1
+    return terms > 2**14 and min(rows, columns) == 1
 
 
 def adjoint(A: Array) -> Array:

@@ -1,20 +1,13 @@
-"""Sparse matrices of any format as one operator."""
-
-import functools
-from typing import Any
+"""The operator of a sparse matrix."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jax import Array, lax
-from jax.experimental.sparse import BCOO, BCSR
 
-from jaxsvd._core.inputs import as_array, is_traced
 from jaxsvd._core.operators import EntryMap, HermitianPart, Operator, Stored
 from jaxsvd._core.results import pytree
-from jaxsvd._core.sparse_layout import Layout, pack, sum_pieces, take
-from jaxsvd._core.sparse_pattern import Pattern, sort_pattern
+from jaxsvd._core.sparse_layout import Layout, sum_pieces, take
 from jaxsvd._core.sparse_product import sparse_product
 
 
@@ -24,6 +17,11 @@ class Sparse(Stored):
 
     values: tuple[Array, Array]
     layouts: tuple[Layout, Layout]
+
+    @staticmethod
+    def of(by_row: tuple[Array, Layout], by_column: tuple[Array, Layout]) -> "Sparse":
+        """From the packings of the matrix and of its transpose."""
+        return Sparse((by_row[0], by_column[0]), (by_row[1], by_column[1]))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -62,6 +60,7 @@ class Sparse(Stored):
 
     def _mapped_values(self, f: EntryMap) -> Array:
         (n, d), (columns, rows, _) = self.shape, self.layouts[0]
+        columns = columns.astype(jnp.int32)
         mapped = f(self.values[0], jnp.minimum(rows, n - 1)[:, None], jnp.minimum(columns, d - 1))
         return jnp.where(columns < d, mapped, 0)
 
@@ -77,7 +76,7 @@ class Sparse(Stored):
     def _scatter_rows(self, factors: Array, targets: Array, size: int) -> Array:
         """The dense (size, d) sum of each row i, times ``factors[i, t]``, in ``targets[i, t]``."""
         columns, rows, _ = self.layouts[0]
-        rows = jnp.minimum(rows, self.shape[0] - 1)
+        rows, columns = jnp.minimum(rows, self.shape[0] - 1), columns.astype(jnp.int32)
 
         def add(total: Array, term: tuple[Array, Array]) -> tuple[Array, None]:
             factor, target = (take(x, rows)[:, None] for x in term)
@@ -85,53 +84,3 @@ class Sparse(Stored):
 
         zeros = jnp.zeros((size, self.shape[1]), self.dtype)
         return lax.scan(add, zeros, (factors.T, targets.T))[0]
-
-
-def from_rows(values: Array, columns: Array, d: int) -> Sparse:
-    """The (n, d) matrix with a fixed number of entries a row, given as two (n, count) arrays."""
-    rows = lax.broadcasted_iota(jnp.int32, columns.shape, 0)
-    pattern = sort_pattern(rows.ravel(), columns.ravel(), (len(values), d))
-    return _pack(values.ravel(), pattern, boolean=False)
-
-
-def from_sparse(A: Any, name: str) -> Sparse:
-    """Prepare a two-dimensional BCOO, BCSR or SciPy sparse matrix."""
-    if scipy.sparse.issparse(A):
-        if A.format == "csc":
-            return from_sparse(A.T, name).T
-        A = A.tocsr()
-        if not A.has_canonical_format:
-            A = A.copy()
-            A.sum_duplicates()
-        values, columns = A.data, A.indices
-        rows = np.repeat(np.arange(A.shape[0], dtype=np.int32), np.diff(A.indptr))
-    elif isinstance(A, BCOO | BCSR):
-        A = A.to_bcoo() if isinstance(A, BCSR) else A
-        if A.n_batch or A.n_dense:
-            A = A.update_layout(n_batch=0, n_dense=0, on_inefficient=None)
-        values = A.data
-        on_host = jax.default_backend() == "cpu" and not is_traced(A.indices)
-        rows, columns = (np.asarray(A.indices) if on_host else A.indices).T
-    else:
-        raise TypeError(f"{name} must be a BCOO or BCSR matrix, got {type(A).__name__}")
-
-    if values.size == 0:
-        values, rows, columns = np.zeros(1, values.dtype), *np.array(A.shape)[:, None]
-    if max(2 * values.size, *A.shape) >= np.iinfo(np.int32).max:
-        raise ValueError(
-            f"{name} is too large for 32-bit indices: {A.shape}, {values.size} entries"
-        )
-    rows, columns = (x if x.dtype == np.int32 else x.astype(np.int32) for x in (rows, columns))
-    pattern = sort_pattern(rows, columns, A.shape)
-    return _pack(as_array(values, name), pattern, boolean=values.dtype == bool)
-
-
-@functools.partial(jax.jit, static_argnames="boolean")
-def _pack(values: Array, pattern: Pattern, boolean: bool) -> Sparse:
-    n, d = pattern.row_pointers.size - 1, pattern.column_pointers.size - 1
-    values = jnp.zeros_like(values).at[pattern.slots].add(values, mode="drop")
-    if boolean:
-        values = jnp.minimum(values, 1)
-    by_row = pack(values, pattern.columns, pattern.row_pointers, d)
-    by_column = pack(take(values, pattern.order), pattern.rows, pattern.column_pointers, n)
-    return Sparse((by_row[0], by_column[0]), (by_row[1], by_column[1]))

@@ -7,15 +7,12 @@ accurate. All shapes depend on the matrix's shape and its number of entries alon
 """
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.sparse import BCSR
-
-from jaxsvd._core.precision import times
 
 # The most terms that are added left to right; longer rows get a second level of partial sums.
 _LONGEST_SUM = 1024
@@ -41,37 +38,44 @@ def take(X: Array, indices: Array) -> Array:
     return X.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _cut(pointers: Array, items: int, width: int) -> tuple[Groups, Array]:
+def _owners(pointers: Any, items: int) -> Any:
+    xp = pointers.__array_namespace__()
+    owners = xp.searchsorted(pointers[1:], xp.arange(items, dtype="int32"), side="right")
+    return owners.astype("int32")
+
+
+def _cut(pointers: Any, items: int, width: int) -> tuple[Groups, Any]:
     """Cut groups into pieces of at most ``width`` items: the pieces' groups, and their bounds."""
-    groups = pointers.size - 1
+    xp, groups = pointers.__array_namespace__(), pointers.size - 1
     size = min(items, (items + groups * (width - 1)) // width)
     counts = (pointers[1:] - pointers[:-1] + (width - 1)) // width
-    starts = jnp.pad(jnp.cumsum(counts, dtype=jnp.int32), (1, 0))
-    marks = jnp.zeros(size + 1, jnp.int32).at[starts[1:]].add(1, indices_are_sorted=True)
-    owners = jnp.cumsum(marks, dtype=jnp.int32)
-    offsets = (jnp.arange(size + 1, dtype=jnp.int32) - take(starts, owners)) * width
-    bounds = take(pointers, owners) + jnp.where(owners < groups, offsets, 0)
-    return Groups(starts, owners[:-1]), bounds
+    starts = xp.pad(xp.cumsum(counts, dtype="int32"), (1, 0))
+    owners = _owners(starts, size + 1)
+    offsets = (xp.arange(size + 1, dtype="int32") - starts[owners]) * width
+    return Groups(starts, owners[:-1]), pointers[owners] + xp.where(owners < groups, offsets, 0)
 
 
-def pack(values: Array, columns: Array, pointers: Array, d: int) -> tuple[Array, Layout]:
-    """Lay out a CSR matrix with d columns."""
-    n = pointers.size - 1
+def pack(values: Array, columns: Any, pointers: Any, d: int) -> tuple[Array, Layout]:
+    """Lay out a CSR matrix with d columns. NumPy pointers are cut by NumPy, with no compilation."""
     # Padding at most doubles the entries.
-    width = min(16, 1 << (max(values.size // n, 1).bit_length() - 1))
+    widest = 16 if jax.default_backend() == "cpu" else 64
+    width = min(widest, 1 << (max(values.size // (pointers.size - 1), 1).bit_length() - 1))
     rows, bounds = _cut(pointers, values.size, width)
     levels: tuple[Groups, ...] = (rows,)
     if min(d, values.size) > _LONGEST_SUM * width:
-        pieces = rows.owners.size
-        runs, run_bounds = _cut(rows.pointers, pieces, _LONGEST_SUM // 2)
-        run = jnp.searchsorted(run_bounds[1:], jnp.arange(pieces, dtype=jnp.int32), side="right")
-        levels = Groups(run_bounds, run.astype(jnp.int32)), runs
+        runs, run_bounds = _cut(rows.pointers, rows.owners.size, _LONGEST_SUM // 2)
+        levels = Groups(run_bounds, _owners(run_bounds, rows.owners.size)), runs
+    values, columns = _fill(values, columns, bounds, width, d)
+    return values, Layout(columns, *jax.tree.map(jnp.asarray, (rows.owners, levels)))
 
+
+@functools.partial(jax.jit, static_argnames=("width", "d"))
+def _fill(values: Array, columns: Array, bounds: Array, width: int, d: int) -> tuple[Array, Array]:
     places = bounds[:-1, None] + jnp.arange(width, dtype=jnp.int32)[None, :]
     real = places < bounds[1:, None]
     places = jnp.where(real, places, 0)
-    layout = Layout(jnp.where(real, take(columns, places), d), rows.owners, levels)
-    return jnp.where(real, take(values, places), 0), layout
+    columns = jnp.where(real, take(columns, places), d).astype("uint16" if d < 2**16 else "int32")
+    return jnp.where(real, take(values, places), 0), columns
 
 
 def sum_pieces(X: Array, levels: tuple[Groups, ...]) -> Array:
@@ -95,18 +99,28 @@ def _panels(X: Array, width: int) -> Array:
     return lax.optimization_barrier(padded.reshape(len(padded), -1, width).swapaxes(0, 1))
 
 
+def _panel_on_cpu(values: Array, layout: Layout, X: Array) -> Array:
+    # A reduction would store every gathered row, and indexing would copy the narrow indices.
+    axes, row = lax.GatherDimensionNumbers((1,), (0,), (0,)), (1, X.shape[1])
+    terms = (
+        lax.gather(X, layout.columns[:, j : j + 1], axes, row, mode="promise_in_bounds")
+        * values[:, j : j + 1]
+        for j in range(values.shape[1])
+    )
+    total = sum_pieces if X.shape[1] == 1 else _sum_pieces_on_cpu
+    return total(functools.reduce(jnp.add, terms), layout.levels)
+
+
+def _panel_on_accelerator(values: Array, layout: Layout, X: Array) -> Array:
+    return sum_pieces((take(X, layout.columns) * values[:, :, None]).sum(axis=1), layout.levels)
+
+
 def multiply(values: Array, layout: Layout, X: Array, *, cpu: bool) -> Array:
     """``A @ X``."""
     # On CPU a panel is one vector register wide, which also keeps the partial sums in cache.
-    width = (8 if X.shape[1] <= 8 else 16) if cpu else min(X.shape[1], 128)
-    total: Callable[..., Array] = _sum_pieces_on_cpu if cpu else sum_pieces
-
-    def panel(X: Array) -> Array:
-        terms = (
-            times(take(X, layout.columns[:, j]), values[:, j, None]) for j in range(values.shape[1])
-        )
-        return total(functools.reduce(jnp.add, terms), layout.levels)
-
+    # One vector is not padded: it takes half the time of eight.
+    width = (8 if X.shape[1] <= 8 else 16) if cpu and X.shape[1] > 1 else min(X.shape[1], 128)
+    panel = functools.partial(_panel_on_cpu if cpu else _panel_on_accelerator, values, layout)
     panels = _panels(X, width)
     Y = panel(panels[0])[None] if len(panels) == 1 else lax.map(panel, panels)
     return Y.swapaxes(0, 1).reshape(Y.shape[1], -1)[:, : X.shape[1]]

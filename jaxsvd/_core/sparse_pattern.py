@@ -52,6 +52,20 @@ def _wrap(xp: Any, rows: Any, columns: Any, shape: tuple[int, int]) -> tuple[Any
     return xp.where(inside, rows, n), xp.where(inside, columns, d)
 
 
+def wrap_on_host(rows: Any, columns: Any, shape: tuple[int, int]) -> tuple[Any, Any]:
+    """`_wrap` for concrete int32 indices, which seldom need it."""
+    rows, columns = np.ascontiguousarray(rows), np.ascontiguousarray(columns)
+    # Read as unsigned, a negative index is out of range too.
+    if rows.view(np.uint32).max() >= shape[0] or columns.view(np.uint32).max() >= shape[1]:
+        return _wrap(np, rows, columns, shape)
+    return rows, columns
+
+
+def padded(x: np.ndarray, size: int) -> np.ndarray:
+    """A vector filled up with zeros, and not copied if it is long enough."""
+    return x if x.size == size else np.pad(x, (0, size - x.size))
+
+
 def _sort_on_device(rows: Array, columns: Array, shape: tuple[int, int]) -> Pattern:
     n, d = shape
     rows, columns = _wrap(jnp, rows, columns, shape)
@@ -80,11 +94,8 @@ def _sort_on_device(rows: Array, columns: Array, shape: tuple[int, int]) -> Patt
 
 def _sort_on_host(rows: Any, columns: Any, shape: tuple[int, int]) -> Pattern:
     (n, d), size = shape, rows.size
-    rows, columns = np.ascontiguousarray(rows), np.ascontiguousarray(columns)
+    rows, columns = wrap_on_host(rows, columns, shape)
     places = slots = np.arange(size, dtype=np.int32)
-    # Read as unsigned, a negative index is out of range too.
-    if rows.view(np.uint32).max() >= n or columns.view(np.uint32).max() >= d:
-        rows, columns = _wrap(np, rows, columns, shape)
 
     # Dropped entries sit in a row n and a column d, past every pointer that is returned.
     def by_rows() -> scipy.sparse.csr_array:
@@ -101,12 +112,9 @@ def _sort_on_host(rows: Any, columns: Any, shape: tuple[int, int]) -> Pattern:
         rows, columns = rows[first], columns[first]
         csr = by_rows()
     csc = csr.tocsc()
-
-    def padded(indices: np.ndarray) -> np.ndarray:
-        return indices if indices.size == size else np.pad(indices, (0, size - indices.size))
-
-    pattern = slots, csr.indptr[:-1], padded(columns), padded(csc.data), csc.indptr[:-1]
-    return Pattern(*(x.astype(np.int32, copy=False) for x in (*pattern, padded(csc.indices))))
+    columns, order, rows = (padded(x, size) for x in (columns, csc.data, csc.indices))
+    pattern = slots, csr.indptr[:-1], columns, order, csc.indptr[:-1], rows
+    return Pattern(*(x.astype(np.int32, copy=False) for x in pattern))
 
 
 def _counting_argsort(keys: np.ndarray, bound: int) -> np.ndarray:

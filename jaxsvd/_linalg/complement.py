@@ -17,6 +17,7 @@ Product = Callable[[Array], Array]
 
 def directional(f: Callable[[Operator], Any], op: Operator, tangent: Operator) -> Any:
     """The derivative of ``f(op)`` along a tangent whose leaves may be symbolic zeros."""
+    tree: Any
     leaves, tree = jax.tree.flatten(op)
     moving = {
         i: leaf
@@ -82,14 +83,14 @@ def _solve_columns(V: Array, shifts: Array, B: Array, near: Neighbours) -> Array
 
     unit = magnitude(B, axis=0)
     X = lax.map(
-        lambda panel: _conjugate_gradients(V, *panel, near),
+        lambda panel: _conjugate_gradients(V, near, *panel),
         (panels(shifts[None]), panels(near.resolution[None]), panels(times(B, 1 / unit))),
     )
     return times(X.swapaxes(0, 1).reshape(d, -1)[:, -k:], unit)
 
 
 def _conjugate_gradients(
-    V: Array, shifts: Array, resolution: Array, B: Array, near: Neighbours
+    V: Array, near: Neighbours, shifts: Array, resolution: Array, B: Array
 ) -> Array:
     """Solve ``(shift - H) x = b`` outside V, a definite system of either sign, for each column.
 
@@ -122,6 +123,7 @@ def _conjugate_gradients(
     P = precondition(B)
     energy = dot(B, P)
     goal = jnp.abs(energy) * jnp.clip(near.tol, 10 * jnp.finfo(B.dtype).eps, 0.1) ** 2
+    state: tuple[Array, ...]
     state = jnp.zeros_like(B), B, P, energy, jnp.abs(energy) > 0, jnp.int32(0)
     X = lax.while_loop(lambda s: s[4].any() & (s[5] < near.max_iters), step, state)[0]
     return jnp.where(jnp.isfinite(energy), X, jnp.nan)

@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._core.control import replace_if
 from jaxsvd._core.gram import gram
-from jaxsvd._core.precision import adjoint, eps
+from jaxsvd._core.precision import abs2, adjoint, eps, inner
+from jaxsvd._linalg.orthogonal import orthonormalize
 
 
 class Spectrum(NamedTuple):
@@ -35,7 +37,19 @@ def allowed_residuals(values: Array, norm: Array, tol: Array) -> Array:
 
 def gram_suffices(value: Array, norm: Array, tol: Array) -> Array:
     """Whether ``eigh(A^H A)``, with its error of a few ``eps * norm**2``, resolves this value."""
+    # Under a loose tol, values are expected to be far more accurate than the residuals.
+    tol = jnp.minimum(tol, jnp.maximum(tol**2, eps(value.dtype) ** (2 / 3)))
     return 2 * eps(value.dtype) * norm**2 <= value * allowed_residuals(value, norm, tol)
+
+
+def gram_may_suffice(A: Array, k: int, tol: Array) -> Array:
+    """A cheap guess at `gram_suffices` for the k-th value. A wrong guess only costs time."""
+    if 1.5 * k > len(A):
+        return jnp.bool_(False)
+    # If k columns stand for all, their last pivot is a scaled-down k-th value.
+    G = gram(A[:, :k])
+    pivot = jnp.abs(lax.linalg.cholesky(G, symmetrize_input=False)[-1, -1])
+    return gram_suffices(1.5 * pivot, jnp.sqrt(abs2(G).sum() / jnp.trace(G).real), tol)
 
 
 def eigen_pairs(M: Array, which: str) -> tuple[Array, Array]:
@@ -60,8 +74,11 @@ def singular_pairs(A: Array, k: int, tol: Array, try_gram: Array) -> tuple[Array
         return jnp.sqrt(jnp.maximum(w, 0)), Q
 
     def by_svd() -> tuple[Array, Array]:
-        R = jnp.linalg.qr(A, mode="r") if n > 1.2 * d else A
-        _, S, Vh = lax.linalg.svd(R, full_matrices=False)
+        R = inner(orthonormalize(A), A) if n > 1.5 * d else A
+        # The default on GPU is Jacobi's method, whose vectors lose orthogonality as d grows.
+        jacobi = jax.default_backend() == "gpu" and d > 32
+        algorithm = lax.linalg.SvdAlgorithm.QR if jacobi else None
+        _, S, Vh = lax.linalg.svd(R, full_matrices=False, algorithm=algorithm)
         return S, adjoint(Vh)
 
     S, Q = replace_if(try_gram, by_gram, (jnp.zeros(d, A.real.dtype), jnp.zeros((d, d), A.dtype)))

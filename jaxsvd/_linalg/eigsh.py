@@ -12,13 +12,23 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
 
+from jaxsvd._core.control import replace_if
 from jaxsvd._core.conversion import to_operator
 from jaxsvd._core.inputs import Matrix, check_choice, check_count
 from jaxsvd._core.operators import Operator
-from jaxsvd._core.precision import column_norms, eps, inner, magnitude, nan_unless, times
+from jaxsvd._core.precision import (
+    abs2,
+    column_norms,
+    eps,
+    inner,
+    magnitude,
+    nan_unless,
+    reciprocal,
+    times,
+)
 from jaxsvd._core.results import Unpacks, pytree, warn_unless_converged
 from jaxsvd._linalg.complement import Neighbours, directional, solve_outside
-from jaxsvd._linalg.dense_spectra import Spectrum
+from jaxsvd._linalg.dense_spectra import Spectrum, allowed_residuals
 from jaxsvd._linalg.factors import move_apart, phases, split_core
 from jaxsvd._linalg.krylov_plan import plan_krylov
 from jaxsvd._linalg.leading import (
@@ -55,10 +65,28 @@ def _core(op: Operator, settings: Settings, k: int, which: str) -> tuple[Array, 
     spectrum = leading(op, k, which, plan_krylov(op, k, which, warm_width(settings)), settings)
     finite = jnp.isfinite(spectrum.norm)
     w, V = nan_unless(finite, spectrum.values[:k]), nan_unless(finite, spectrum.vectors[:, :k])
-    residuals = column_norms(op._matmat(V) - times(V, w))
+    R = op._matmat(V) - times(V, w)
+
+    def smoothed() -> tuple[Array, Array]:
+        # The rounding of many restarts is spread over the spectrum, so a step or two of steepest
+        # descent on the residual removes most of it.
+        return lax.fori_loop(0, 3, lambda _, x: _smooth(op, w, spectrum.norm, *x), (V, R))
+
+    drifted = column_norms(R) > allowed_residuals(w, spectrum.norm, settings.tol)
+    V, R = replace_if(spectrum.converged & drifted.any(), smoothed, (V, R))
+    residuals = column_norms(R)
     converged = confirmed(spectrum, residuals, settings.tol)
     spectrum = spectrum._replace(residuals=residuals, converged=converged)
     return V, jnp.diag(w).astype(V.dtype), spectrum
+
+
+def _smooth(op: Operator, w: Array, norm: Array, V: Array, R: Array) -> tuple[Array, Array]:
+    R = times(R, 1 / norm)
+    KR = times(op._matmat(R) - times(R, w), 1 / norm)
+    length = jnp.sum(R.conj() * KR, axis=0).real * reciprocal(abs2(KR).sum(axis=0))
+    # A longer step would mix in close neighbours enough to spoil orthogonality.
+    length = jnp.clip(length, -2, 2)
+    return V - times(R, length), times(R - times(KR, length), norm)
 
 
 @functools.partial(_core.defjvp, symbolic_zeros=True)

@@ -8,6 +8,8 @@ from jax import Array, lax
 
 from jaxsvd._core.precision import adjoint, eps, inner, magnitude, matmul, reciprocal, times
 
+Factors = tuple[Array, Array, Array]
+
 
 def move_apart(C: Array, norm: Array, *, positive: bool) -> Array:
     """A diagonal core with its tied values separated, by a constant that is 0 for all others.
@@ -39,8 +41,18 @@ def move_apart(C: Array, norm: Array, *, positive: bool) -> Array:
     return C + jnp.diag(jnp.zeros_like(shift).at[order].set(shift * norm)).astype(C.dtype)
 
 
+def rotation_rates(D: Array, S: Array, *, hermitian: bool) -> tuple[Array, Array]:
+    """How the left and right vectors of ``diag(S) + t D`` turn with t; 0 between equal values."""
+    unit = magnitude(S)
+    E, s = times(D, 1 / unit) / 2, S / unit
+    # The Hermitian part of D turns both sides together, and the rest turns them apart.
+    together = times(E + adjoint(E), reciprocal(s[None, :] - s[:, None]))
+    apart = 0 if hermitian else times(E - adjoint(E), reciprocal(s[None, :] + s[:, None]))
+    return together + apart, together - apart
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _diagonalize(C: Array, hermitian: bool) -> tuple[Array, Array, Array]:
+def _diagonalize(C: Array, hermitian: bool) -> Factors:
     """``C = P diag(S) Q^H`` for a C that is diagonal in value: only the derivative does work."""
     eye = jnp.eye(len(C), dtype=C.dtype)
     return eye, jnp.diagonal(C).real, eye
@@ -49,23 +61,15 @@ def _diagonalize(C: Array, hermitian: bool) -> tuple[Array, Array, Array]:
 @_diagonalize.defjvp
 def _diagonalize_jvp(
     hermitian: bool, primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+) -> tuple[Factors, Factors]:
     P, S, Q = _diagonalize(primals[0], hermitian)
     D = inner(P, matmul(tangents[0], Q))
-    unit = magnitude(S)
-    E, s = times(D, 1 / unit) / 2, S / unit
-    # The Hermitian part of D turns both sides together, and the rest turns them apart.
-    together = times(E + adjoint(E), reciprocal(s[None, :] - s[:, None]))
-    apart = 0 if hermitian else times(E - adjoint(E), reciprocal(s[None, :] + s[:, None]))
-    return (P, S, Q), (
-        matmul(P, together + apart),
-        jnp.diagonal(D).real,
-        matmul(Q, together - apart),
-    )
+    left, right = rotation_rates(D, S, hermitian=hermitian)
+    return (P, S, Q), (matmul(P, left), jnp.diagonal(D).real, matmul(Q, right))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def split_core(U: Array, C: Array, V: Array, hermitian: bool) -> tuple[Array, Array, Array]:
+def split_core(U: Array, C: Array, V: Array, hermitian: bool) -> Factors:
     """The factors of ``U @ C @ V^H``, for a core that is diagonal in value."""
     return U, jnp.diagonal(C).real, V
 
@@ -73,8 +77,8 @@ def split_core(U: Array, C: Array, V: Array, hermitian: bool) -> tuple[Array, Ar
 @split_core.defjvp
 def _split_core_jvp(
     hermitian: bool, primals: tuple[Array, ...], tangents: tuple[Array, ...]
-) -> tuple:
-    def rotated(U: Array, C: Array, V: Array) -> tuple[Array, Array, Array]:
+) -> tuple[Factors, Factors]:
+    def rotated(U: Array, C: Array, V: Array) -> Factors:
         P, S, Q = _diagonalize(C, hermitian)
         return matmul(U, P), S, matmul(V, Q)
 

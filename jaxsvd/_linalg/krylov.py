@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvd._core.control import update_if
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import (
     abs2,
@@ -124,6 +125,8 @@ def _restart(plan: Plan, tol: Array, state: _State) -> _State:
     size = jnp.where(state.fresh, state.locked, keep)
     kept = jnp.arange(m, dtype=jnp.int32) < size
     basis = inner(times(ritz.rotation[:, :keep], kept[:keep]), space.basis)
+    # One Newton step undoes the rounding of the rotation, which adds up over many restarts.
+    basis = 1.5 * basis - matmul(matmul(basis, adjoint(basis)) / 2, basis)
     values = jnp.where(kept, ritz.values, 0)
     coupling = times(ritz.coupling, kept & ~state.fresh)
 
@@ -172,8 +175,8 @@ def _solve(
 
     def cycle(state: _State) -> _State:
         full = (state.space.size + b > m) | (state.fresh & (state.locked > 0))
-        state = lax.cond(full, functools.partial(_restart, plan, tol), lambda s: s, state)
-        state = lax.cond(state.fresh, start_afresh, lambda s: s, state)
+        state = update_if(full, functools.partial(_restart, plan, tol), state)
+        state = update_if(state.fresh, start_afresh, state)
         space = lax.while_loop(
             lambda s: (s.size <= k) | ((s.size + b <= m) & (s.steps < state.due)), step, state.space
         )

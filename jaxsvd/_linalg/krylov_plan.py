@@ -1,6 +1,6 @@
 """The choice between a direct solve and the Krylov engine, and the engine's sizes."""
 
-import os
+import math
 from typing import NamedTuple
 
 import jax
@@ -20,21 +20,34 @@ class Plan(NamedTuple):
     patience: int  # Products that cost about as much as one convergence check.
 
 
+# OpenBLAS solves a projected problem up to this size on one thread. Above it, its workers spin
+# for 0.1 s after each call, and take cores from XLA's products.
+_SERIAL_LAPACK = 64
+
+
+def _block(op: Operator, k: int, dense: bool) -> int:
+    """Narrow blocks need the fewest vectors, and wide ones read the matrix the fewest times."""
+    n, d = op.shape
+    if jax.default_backend() != "cpu":
+        return 32 if k <= 64 else 64
+    if dense and n * d > 2**22:
+        return 16 if k < 48 else 32
+    if dense or op._entries is None:
+        return 8 if k <= 16 else 16
+    return 16 if k > 64 or k * op._entries > 1200 * (n + d) else 8
+
+
 def plan_krylov(op: Operator, k: int, which: str, warm: int = 0) -> Plan | None:
-    """Sizes for a tall or square operator, or None where a direct solve is faster."""
+    """Sizes for a tall or square operator, or None where a direct solve is faster.
+
+    A sparse or matrix-free operator goes direct only if it is hardly wider than k.
+    """
     n, d = op.shape
     dense = op._entries is not None and op._entries >= n * d
-    if dense and d <= max(int(os.environ.get("DIRECT", 256)), 6 * k):
+    if dense and d <= max(128, 6 * k):
         return None
 
-    # Narrow blocks need the fewest vectors; wide ones read the matrix the fewest times.
-    if jax.default_backend() != "cpu":
-        block = 32 if k <= 16 else 64
-    elif dense and n * d > 2**22:
-        block = 16 if k <= 32 else 32
-    else:
-        block = 8 if k <= 16 else 16
-    block = int(os.environ.get("BLOCK", block))
+    block = _block(op, k, dense)
     while block > 4 and k + 4 * block > d:
         block //= 2
     random = block
@@ -42,11 +55,11 @@ def plan_krylov(op: Operator, k: int, which: str, warm: int = 0) -> Plan | None:
         random = max(block - warm, min(block, 8))
         block = warm + random
 
-    keep = -(-(k + max(block // 2, k // int(os.environ.get("KEEP", 4)))) // block) * block
-    steps = min(
-        max(3 if warm else int(os.environ.get("STEPS", 6)), keep // block), (d - keep) // block - 1
-    )
-    if steps < (1 if dense else 1) or (dense and steps < 2):
+    keep = math.ceil((k + max(4, k // 4)) / block) * block
+    steps = min(max(3 if warm else 6, keep // block), (d - keep) // block - 1)
+    if jax.default_backend() == "cpu" and keep + 2 * block <= _SERIAL_LAPACK:
+        steps = min(steps, (_SERIAL_LAPACK - keep) // block)
+    if steps < (2 if dense else 1):
         return None
     size = keep + steps * block
 
@@ -54,4 +67,5 @@ def plan_krylov(op: Operator, k: int, which: str, warm: int = 0) -> Plan | None:
     entries = n * d if op._entries is None else op._entries * (1 if dense else 6)
     step = 2 * entries * max(block, 24) + 3 * d * size * block + 2**24
     check = 12_000 * size**2
-    return Plan(which, k, block, random, keep, size, max(1, round(check / step)))
+    patience = max(1, round(check / step)) if jax.default_backend() == "cpu" else 2
+    return Plan(which, k, block, random, keep, size, patience)

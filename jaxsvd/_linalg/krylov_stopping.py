@@ -61,7 +61,8 @@ def hidden_overlap(plan: Plan, ritz: Ritz, start: Array, tol: Array, first: int)
 def shortfall(plan: Plan, ritz: Ritz, start: Array, tol: Array, d: int) -> Array:
     """The factor by which the worse of the residuals and the hidden overlap has yet to shrink."""
     residuals = ritz.residuals[: plan.k]
-    allowed = allowed_residuals(ritz.values[: plan.k], ritz.norm, tol)
+    # The recurrence does not see rounding errors, so it leaves room for them.
+    allowed = allowed_residuals(ritz.values[: plan.k], ritz.norm / 4, 0.7 * tol)
     overlap = abs2(hidden_overlap(plan, ritz, start, tol, plan.k)).sum()
     return jnp.maximum(
         jnp.max(jnp.where(residuals == 0, 0, residuals / allowed)),

@@ -8,7 +8,13 @@ from jax import Array
 from jaxsvd._core.inputs import as_array, as_max_iters, as_nonnegative
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import eps, finite_or_zero, magnitude, times
-from jaxsvd._linalg.dense_spectra import Spectrum, allowed_residuals, eigen_pairs, singular_pairs
+from jaxsvd._linalg.dense_spectra import (
+    Spectrum,
+    allowed_residuals,
+    eigen_pairs,
+    gram_may_suffice,
+    singular_pairs,
+)
 from jaxsvd._linalg.krylov import krylov
 from jaxsvd._linalg.krylov_plan import Plan
 from jaxsvd._linalg.noise import as_seed
@@ -68,8 +74,7 @@ def leading(op: Operator, k: int, which: str, plan: Plan | None, settings: Setti
     unit = magnitude(A)
     A = times(A, 1 / unit)
     if which == "svd":
-        # Only for a tall matrix is the end of the spectrum likely to be within the Gram's reach.
-        values, vectors = singular_pairs(A, k, settings.tol, jnp.bool_(1.5 * k <= len(A)))
+        values, vectors = singular_pairs(A, k, settings.tol, gram_may_suffice(A, k, settings.tol))
     else:
         values, vectors = eigen_pairs(A, which)
     values = values * unit

@@ -1,7 +1,7 @@
 """Cheap random blocks for starting and repairing an iteration.
 
 These only need to be in general position. A hash of the index compiles and runs many times faster
-than ``jax.random``, which estimators and sketches use instead.
+than ``jax.random``, which sketches use instead.
 """
 
 from typing import Any
@@ -31,7 +31,7 @@ def _fold(key: Array) -> Array:
 
 def reseed(seed: Any, salt: Any) -> Array:
     """A seed unrelated to the given one, and different for every integer ``salt``."""
-    x = seed + jnp.asarray(salt).astype(jnp.uint32) * np.uint32(0x9E3779B9)
+    x = (jnp.uint32(seed) ^ jnp.asarray(salt).astype(jnp.uint32)) * np.uint32(0x9E3779B9) + 1
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
         x = (x ^ (x >> 15)) * np.uint32(multiplier)
     return x ^ (x >> 15)
@@ -39,6 +39,7 @@ def reseed(seed: Any, salt: Any) -> Array:
 
 def noise(seed: Any, shape: tuple[int, int], dtype: DTypeLike) -> Array:
     """Real, uniform entries in columns of about unit length."""
-    bits = reseed(seed, lax.iota(jnp.uint32, shape[0] * shape[1]).reshape(shape))
+    rows, columns = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (0, 1))
+    bits = reseed(seed, rows * shape[1] + columns)
     signed = lax.bitcast_convert_type(bits, jnp.int32).astype(real_dtype(dtype))
     return (signed * (2.0**-31 * (3 / shape[0]) ** 0.5)).astype(dtype)

@@ -4,11 +4,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
+from jaxsvd._core.control import update_if
 from jaxsvd._core.operators import Dense
-from jaxsvd._core.precision import abs2, adjoint, eps, inner, magnitude, matmul, reciprocal, times
+from jaxsvd._core.precision import abs2, adjoint, eps, inner, magnitude, matmul, times
+from jaxsvd._core.unthreaded import lower_inverse
 from jaxsvd._linalg.noise import noise, reseed
 
 # A pass is final if its triangular factor, on unit columns, magnifies no column's square by more.
@@ -21,7 +22,7 @@ def project_out(V: Array, X: Array) -> Array:
     return X - matmul(V, inner(V, X))
 
 
-def orthonormalize(W: Array, seed: Any = np.uint32(1), basis: Array | None = None) -> Array:
+def orthonormalize(W: Array, seed: Any = 1, basis: Array | None = None) -> Array:
     """The Q of ``W = Q R``, with R upper triangular and its diagonal non-negative.
 
     W is tall, of any rank and scale: dependent columns are replaced by random ones. With
@@ -31,37 +32,45 @@ def orthonormalize(W: Array, seed: Any = np.uint32(1), basis: Array | None = Non
     A pass costs two products and gains about three digits of conditioning in float32, so
     well-conditioned input takes one. Unlike Householder QR it never gathers a sharded W.
     """
-    (n, b), precision = W.shape, eps(W.dtype)
-    eye = jnp.eye(b, dtype=W.dtype)
+    precision, smallest = eps(W.dtype), float(jnp.finfo(W.dtype).tiny) ** 0.5
+
+    def repair(W: Array, passes: Array) -> Array:
+        # Rounding errors alone can stay inside a subspace for ever, as for a diagonal matrix.
+        jitter = noise(reseed(seed, passes), (W.shape[0], W.shape[1]), W.dtype)
+        return times(W, 1 / magnitude(W)) + times(jitter, jnp.where(passes > 1, precision, 0))
 
     def one_pass(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         W, passes, _ = state
-        # Rounding errors alone can stay inside a subspace for ever, as for a diagonal matrix.
-        jitter = jnp.where(passes > 1, precision, 0)
-        W = times(W, 1 / magnitude(W)) + times(noise(reseed(seed, passes), (n, b), W.dtype), jitter)
-        removed = 0.0
+        W = update_if(passes > 0, lambda W: repair(W, passes), W)
+        removed: Any = 0.0
         if basis is not None:
             overlap = matmul(basis, W)
             W, removed = W - Dense(basis)._rmatmat(overlap), abs2(overlap).sum(axis=0)
         G = inner(W, W)
         squares = jnp.diagonal(G).real
-        unit = reciprocal(jnp.sqrt(squares), float(jnp.finfo(W.dtype).tiny) ** 0.25)
-        G = jnp.where(eye == 1, 1, times(G, jnp.outer(unit, unit)))
-
-        # The shift makes the factorization succeed at any rank, but leaves Q short of orthogonal.
-        factors = lax.linalg.cholesky(
-            jnp.stack([G, G + 16 * b * precision * eye]), symmetrize_input=False
-        )
-        plain = jnp.diagonal(factors[0]).real.min() ** 2 > 16 * b * precision
-        L = jnp.where(plain, factors[0], factors[1])
-        inverse = lax.linalg.triangular_solve(L, eye, left_side=True, lower=True)
-        inverse = jnp.where(jnp.isfinite(inverse).all(), inverse, eye)
+        unit = jnp.where(squares > smallest, lax.rsqrt(squares), 0)
+        inverse = _inverse_cholesky(times(G, jnp.outer(unit, unit)))
         growth = times(abs2(inverse), 1 + removed * unit**2).sum(axis=1).max()
-        done = (growth <= _WELL_CONDITIONED) & (unit > 0).all() | ~jnp.isfinite(squares.sum())
-        return matmul(W, adjoint(times(inverse, unit))), passes + 1, done
+
+        # The first pass does not rescale, so it leaves W alone if its squares are out of range.
+        in_range, finite = (unit > 0).all(), jnp.isfinite(squares).all()
+        factor = adjoint(times(inverse, unit))
+        factor = jnp.where(in_range | (passes > 0), factor, jnp.eye(len(G), dtype=G.dtype))
+        done = (in_range & (growth <= _WELL_CONDITIONED)) | (~finite & (passes > 0))
+        return matmul(W, factor), passes + 1, done
 
     start = W, jnp.int32(0), jnp.bool_(False)
     return lax.while_loop(lambda state: ~state[2] & (state[1] < _MAX_PASSES), one_pass, start)[0]
+
+
+def _inverse_cholesky(G: Array) -> Array:
+    """The inverse Cholesky factor of a Gram matrix of unit or zero columns, shifted if singular."""
+    eye, shift = jnp.eye(len(G), dtype=G.dtype), 16 * len(G) * eps(G.dtype)
+    G = jnp.where(eye == 1, 1, G)
+    plain, shifted = lax.linalg.cholesky(jnp.stack([G, G + shift * eye]), symmetrize_input=False)
+    L = jnp.where(jnp.diagonal(plain).real.min() ** 2 > shift, plain, shifted)
+    inverse = lower_inverse(L)
+    return jnp.where(jnp.isfinite(inverse).all(), inverse, eye)
 
 
 @jax.custom_jvp

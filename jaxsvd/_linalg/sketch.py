@@ -11,7 +11,8 @@ from jaxsvd._core.conversion import to_operator
 from jaxsvd._core.inputs import Matrix, as_key, check_choice, check_count
 from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import adjoint, times
-from jaxsvd._core.sparse import Sparse, from_rows
+from jaxsvd._core.sparse import Sparse
+from jaxsvd._core.sparse_formats import from_rows
 
 KINDS = ("sparse_sign", "countsketch", "gaussian")
 _PANEL = 64
@@ -23,7 +24,7 @@ def _signs(key: Array, kind: str, size: int, n: int) -> tuple[Array, Array]:
     bands = (np.arange(count + 1) * size // count).astype(np.uint32)[None]
     bits = jax.random.bits(key, (n, count), jnp.uint32)
     rows = bands[:, :-1] + (bits >> 1) % np.diff(bands)
-    return jnp.where(bits & 1, 1.0, -1.0) / count**0.5, rows.astype(jnp.int32)
+    return jnp.where(bits & 1, 1.0, -1.0) / count**0.5, jnp.asarray(rows, jnp.int32)
 
 
 def sketch_rows(key: Array, kind: str, size: int, n: int, first: Array | int, count: int) -> Array:

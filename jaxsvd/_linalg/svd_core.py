@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
 
-from jaxsvd._core.control import replace_if
+from jaxsvd._core.control import replace_if, update_if
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import (
     column_norms,
@@ -31,7 +31,7 @@ from jaxsvd._core.precision import (
 )
 from jaxsvd._linalg.complement import Neighbours, directional, solve_outside
 from jaxsvd._linalg.dense_spectra import Spectrum
-from jaxsvd._linalg.factors import move_apart
+from jaxsvd._linalg.factors import move_apart, rotation_rates
 from jaxsvd._linalg.krylov_plan import plan_krylov
 from jaxsvd._linalg.leading import Settings, confirmed, default_max_iters, leading, warm_width
 from jaxsvd._linalg.orthogonal import orthonormalize, project_out
@@ -67,21 +67,44 @@ def _tall(op: Operator, settings: Settings, k: int, apart: bool) -> Core:
     spectrum = leading(op, k, "svd", plan, settings)
     V = nan_unless(jnp.isfinite(spectrum.norm), spectrum.vectors[:, :k])
     Y = op._matmat(V)
-    U, S = orthonormalize(Y), lax.cummin(column_norms(Y))
+    U = orthonormalize(Y)
+    S = lax.cummin(jnp.abs(jnp.sum(U.conj() * Y, axis=0)))
+    floor = eps(S.dtype) * S[0]
 
-    def recompute() -> Array:
+    def left_residuals(U: Array, Y: Array) -> Array:
+        return column_norms(Y - times(U, S))
+
+    def polish(factors: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        U, V, _ = factors
+        P, Q = _small_rotations(inner(U, Y), S)
+        new_U = U + matmul(U, P)
+        return new_U, V + matmul(V, Q), left_residuals(new_U, Y + matmul(Y, Q))
+
+    left = left_residuals(U, Y)
+    U, V, left = update_if(jnp.any(left > settings.tol * S + 5 * floor), polish, (U, V, left))
+
+    def right_residuals() -> Array:
         return column_norms(op._rmatmat(U) - times(V, S))
 
     if plan is None or op._entries is None:
-        residuals = recompute()
+        right = right_residuals()
     else:
         # The recurrence's residuals are exact but for rounding, which a loose tolerance dwarfs.
-        near_rounding = settings.tol * S[-1] < 100 * eps(S.dtype) * S[0]
-        residuals = replace_if(near_rounding, recompute, spectrum.residuals)
-    residuals = jnp.maximum(residuals, column_norms(Y - times(U, S)))
+        right = replace_if(settings.tol * S[-1] < 1000 * floor, right_residuals, spectrum.residuals)
+    residuals = jnp.maximum(left, right)
     converged = confirmed(spectrum, residuals, settings.tol)
     spectrum = spectrum._replace(residuals=residuals, converged=converged)
     return Core(U, jnp.diag(S).astype(U.dtype), V, spectrum)
+
+
+def _small_rotations(R: Array, S: Array) -> tuple[Array, Array]:
+    """First-order turns of U and V that clear the rounding off the diagonal of ``U^H A V``.
+
+    A trace of a leading vector in a trailing one is multiplied by the leading value.
+    """
+    P, Q = rotation_rates(R, S, hermitian=False)
+    small = jnp.maximum(jnp.abs(P), jnp.abs(Q)) < eps(S.dtype) ** 0.5 / 4
+    return jnp.where(small, P, 0), jnp.where(small, Q, 0)
 
 
 @functools.partial(_tall.defjvp, symbolic_zeros=True)
@@ -117,7 +140,7 @@ def _tall_jvp(k: int, apart: bool, primals: Any, tangents: Any) -> tuple[Core, C
         inverse = jnp.linalg.inv(times(C, unit))
     else:
         # Left vectors of zero values are arbitrary, and are held fixed.
-        live = (S > floor)[:, None] & (S > floor)[None, :]
+        live = jnp.minimum(S[:, None], S[None, :]) > floor
         inverse = jnp.linalg.inv(jnp.where(live, core, jnp.eye(k, dtype=C.dtype)))
         inverse = jnp.where(live, inverse, 0)
     dU = matmul(outside + project_out(U, times(op._matmat(dV), unit)), inverse)

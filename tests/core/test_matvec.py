@@ -1,0 +1,99 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+
+import jaxsvd
+from tests.matrices import assert_close, check_derivatives, gaussian, no_compilation, seeds
+
+
+def multiply(x, A):
+    return A @ x
+
+
+def multiply_adjoint(y, A):
+    return A.conj().T @ y
+
+
+def quartic(params, X):
+    return jnp.sum((X @ params["w"] + params["b"]) ** 4)
+
+
+@given(seeds)
+def test_the_adjoint_is_derived_or_given(seed):
+    A = gaussian((5, 3), seed, complex)
+    for rmatvec in None, multiply_adjoint:
+        op = jaxsvd.from_matvec(multiply, np.zeros(3, complex), args=(A,), rmatvec=rmatvec)
+        assert_close(op @ np.eye(3), A, 1e-15)
+        assert_close(op.H @ np.eye(5), A.conj().T, 1e-15)
+
+
+def test_pytrees_are_flattened_in_and_out():
+    like = {"a": jnp.zeros((2, 2)), "b": 0.0}
+    op = jaxsvd.from_matvec(lambda x: (x["a"].T, 2 * x["b"], x["b"]), like)
+    assert_close(op @ np.arange(5), [0, 2, 1, 3, 8, 4], 0)
+    assert_close(op.unravel(np.arange(5.0))["a"], [[0, 1], [2, 3]], 0)
+
+
+@given(seeds)
+def test_the_hessian_operator_matches_jax_hessian(seed):
+    flat, X = gaussian(4, seed), gaussian((6, 3), seed + 1)
+    op = jaxsvd.hessian_operator(quartic, {"b": flat[0], "w": flat[1:]}, args=(X,))
+    X1 = np.c_[np.ones(6), X]
+    assert_close(op @ np.eye(4), 12 * X1.T * (X1 @ flat) ** 2 @ X1, 1e-13)
+
+
+def test_new_args_and_params_compile_nothing():
+    class Model:
+        def loss(self, params, X):
+            return quartic(params, X)
+
+    model = Model()
+
+    def run(seed):
+        A, params = gaussian((6, 3), seed), {"b": np.float64(seed), "w": gaussian(3, seed)}
+        jaxsvd.hessian_operator(quartic, params, args=(A,)) @ np.ones(4)
+        jaxsvd.hessian_operator(model.loss, params, args=(A,)) @ np.ones(4)
+        return jaxsvd.from_matvec(multiply, np.zeros(3), args=(A,)) @ np.ones(3)
+
+    run(0)
+    with no_compilation():
+        assert_close(run(1), gaussian((6, 3), 1).sum(axis=1), 1e-15)
+
+
+def test_closures_that_differ_only_in_their_constants_are_not_confused():
+    for c in 1.0, 2.0:
+        scale = np.full(3, c)
+        assert_close(jaxsvd.from_matvec(lambda x, s=scale: s * x, scale) @ np.ones(3), scale, 0)
+
+
+def test_closed_over_tracers_and_custom_vjp_products_are_differentiated():
+    @jax.custom_vjp
+    def double(x):
+        return 2 * x
+
+    double.defvjp(lambda x: (2 * x, None), lambda _, g: (2 * g,))
+    assert_close(jaxsvd.from_matvec(double, np.zeros(2)).T @ np.eye(2), 2 * np.eye(2), 0)
+
+    def loss(A):
+        U, S, _ = jaxsvd.svd(jaxsvd.from_matvec(lambda x: A @ x, A[0]), 2)
+        return S[0] * U[1, 1]
+
+    check_derivatives(loss, gaussian((6, 4)))
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "message"),
+    [
+        (lambda: jaxsvd.from_matvec(3, np.ones(2)), TypeError, "f must be a function"),
+        (lambda: jaxsvd.from_matvec(multiply, 0.0, args=np.eye(2)), TypeError, "must be a tuple"),
+        (lambda: jaxsvd.from_matvec(jnp.diff, np.ones(3), hermitian=True), ValueError, "square"),
+        (lambda: jaxsvd.from_matvec(jnp.fft.fft, np.ones(3)), TypeError, "all complex"),
+        (lambda: jaxsvd.from_matvec(jnp.diff, np.ones(3), rmatvec=jnp.diff), ValueError, "rmatvec"),
+        (lambda: jaxsvd.hessian_operator(jnp.sin, np.ones(3)), TypeError, "real scalar"),
+    ],
+)
+def test_mistakes_are_named(build, error, message):
+    with pytest.raises(error, match=message):
+        build()

@@ -1,0 +1,94 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+from hypothesis import given
+
+import jaxsvd
+from tests.matrices import (
+    FORMATS,
+    assert_close,
+    assert_orthonormal,
+    assert_signs_fixed,
+    check_derivatives,
+    gaussian,
+    scales,
+    seeds,
+    spectra,
+    wide,
+    with_spectrum,
+)
+
+KINDS = ["gaussian", "sparse_sign", "countsketch"]
+
+
+@pytest.mark.parametrize(("kind", "dtype"), list(zip(KINDS, ["f4", "c8", "f8"], strict=True)))
+@given(spectra, scales, seeds)
+def test_values_are_lower_bounds_with_true_residuals(kind, dtype, spectrum, scale, seed):
+    A = (with_spectrum((60, 50), spectrum, seed, dtype) * scale).astype(dtype)
+    result = jaxsvd.randomized_svd(A, 5, key=jax.random.key(seed), sketch=kind)
+    (U, S, Vh), exact = map(wide, result), scipy.linalg.svdvals(wide(A))[:5]
+    rounding, shortfall = 2e-6 * scale, {"flat": 0.1, "spiked": 0.1}.get(spectrum, 1e-2)
+    assert (exact + rounding >= S).all() and ((1 - shortfall) * exact - rounding <= S).all()
+    residuals = np.linalg.norm(wide(A) @ Vh.conj().T - U * S, axis=0)
+    np.testing.assert_allclose(result.residuals, residuals, rtol=0, atol=rounding)
+    assert_orthonormal(U, 1e-5)
+    assert_signs_fixed(Vh)
+
+
+def test_the_approximation_itself_is_differentiated():
+    def loss(A):
+        U, S, Vh = jaxsvd.randomized_svd(A, 2, key=jax.random.key(0), oversample=1, num_iters=1)
+        return U[0, 1] * S[0] + Vh[1, 2]
+
+    check_derivatives(loss, gaussian((9, 8)), order=2)
+
+
+def test_the_gradient_is_right_when_the_sample_exceeds_the_rank():
+    A = with_spectrum((20, 18), [2, 2], dtype=np.float32)
+
+    def loss(A):
+        U, S, Vh = jaxsvd.randomized_svd(A, 2, key=jax.random.key(0))
+        return jnp.sum((U * S[None]) @ Vh)
+
+    assert_close(jax.grad(loss)(A), jax.grad(lambda A: jaxsvd.low_rank(A, 2).sum())(A), 1e-2)
+
+
+def test_non_finite_input_gives_nan():
+    A = np.eye(60, 50, dtype=np.float32)
+    A[3, 3] = np.inf
+    assert all(np.isnan(x).all() for x in jaxsvd.randomized_svd(A, 5, key=jax.random.key(0)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@given(seeds)
+def test_a_sketch_is_one_linear_map_whatever_the_format(kind, seed):
+    key = jax.random.key(seed)
+    A = gaussian((12, 5), seed, complex) * (gaussian((12, 5)) > 0)
+    S = np.asarray(jaxsvd.sketch(np.eye(12, dtype=np.float32), 70, key=key, kind=kind))
+    op = jaxsvd.as_operator(A)
+    for form in A, FORMATS["csr"](A), op.T.T:
+        assert_close(jaxsvd.sketch(form, 70, key=key, kind=kind), S @ A, 1e-6)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_sketch_is_an_isometry_on_average(kind):
+    keys = jax.random.split(jax.random.key(0), 1000)
+    S = np.asarray(jax.vmap(lambda key: jaxsvd.sketch(np.eye(6), 11, key=key, kind=kind))(keys))
+    assert_close((S.mT @ S).mean(axis=0), np.eye(6), 0.05)
+
+
+def test_a_sketch_is_differentiable():
+    key = jax.random.PRNGKey(0)
+    check_derivatives(lambda A: jnp.sum(jaxsvd.sketch(A, 4, key=key) ** 3), gaussian((9, 3)))
+
+
+def test_mistakes_are_named():
+    key = jax.random.key(0)
+    with pytest.raises(ValueError, match="kind must be one of"):
+        jaxsvd.sketch(np.eye(3), 2, key=key, kind="srht")
+    with pytest.raises(ValueError, match="oversample must be at least 0"):
+        jaxsvd.randomized_svd(np.eye(3), 2, key=key, oversample=-1)
+    with pytest.raises(TypeError, match="key must be"):
+        jaxsvd.randomized_svd(np.eye(3), 2, key=None)

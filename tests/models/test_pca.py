@@ -1,0 +1,114 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.experimental.sparse import BCOO
+from sklearn.decomposition import PCA
+
+import jaxsvd
+from tests.matrices import FORMATS, assert_close, check_derivatives, gaussian, h1, h2, seeds
+
+
+def held_as(form, X):
+    if form == "operator":
+        return jaxsvd.from_matvec(jnp.dot, X[0], args=(X.T,))
+    return FORMATS[form](X)
+
+
+def data(seed, shape=(30, 6)):
+    return (gaussian(shape, seed) + 2) * (gaussian(shape) > -0.5) * np.arange(1, shape[1] + 1)
+
+
+@given(seeds, st.sampled_from([("jax", (30, 6)), ("operator", (30, 6)), ("csr", (90, 120))]))
+def test_it_matches_scikit_learn(seed, case):
+    X = data(seed, case[1])
+    fit, peer = jaxsvd.pca(held_as(case[0], X), 3), PCA(3, svd_solver="full").fit(X)
+    signs = np.sign(np.sum(fit.components * peer.components_, axis=1))
+    assert_close(fit.components * signs[:, None], peer.components_, 1e-7)
+    for name in "explained_variance", "explained_variance_ratio", "singular_values", "mean":
+        assert_close(getattr(fit, name), getattr(peer, f"{name}_"), 1e-12)
+    assert_close(fit.scores * signs[None], peer.transform(X), 1e-7)
+    assert_close(fit.transform(held_as(case[0], X)), fit.scores, 1e-10)
+    assert_close(fit.inverse_transform(fit.scores), peer.inverse_transform(peer.transform(X)), 1e-7)
+    assert (fit.std == 1).all()
+
+
+@given(seeds, st.sampled_from(["jax", "csr"]))
+def test_weights_follow_numpy_cov_and_drop_rows(seed, form):
+    X = data(seed) * np.exp(1j * gaussian((30, 6), seed + 1))
+    weights = np.r_[0, np.random.default_rng(seed).uniform(size=29)]
+    C = np.cov(X.T, aweights=weights)
+    std = np.sqrt(np.diag(C).real)
+    X[0] = np.nan
+    fit = jaxsvd.pca(held_as(form, X), 6, weights=weights, standardize=True)
+    assert_close(fit.std, std, 1e-12)
+    assert_close(fit.explained_variance, np.linalg.eigvalsh(C / np.outer(std, std))[::-1], 1e-12)
+    assert_close(fit.explained_variance_ratio.sum(), 1, 1e-12)
+    assert_close(fit.inverse_transform(fit.scores)[1:], X[1:], 1e-12)
+    assert_close(fit.scores[0], np.zeros(6), 1e-12)
+
+
+@pytest.mark.parametrize("form", ["jax", "bcoo"])
+@pytest.mark.parametrize("scale", [1, 2.0**-80, 2.0**70])
+def test_centring_survives_a_large_mean_at_any_scale(form, scale):
+    X = (np.tile(np.c_[2 * h1, h2], (5, 1)) + 1e4) * np.float32(scale)
+    fit = jaxsvd.pca(held_as(form, X), 2)
+    assert_close(fit.explained_variance_ratio, [0.8, 0.2], 1e-6)
+    assert_close(fit.transform(held_as(form, X))[:8] / scale, np.c_[2 * h1, h2], 1e-6)
+    if scale == 1:
+        assert_close(fit.explained_variance, np.array([4, 1]) * 40 / 39, 1e-6)
+
+
+@pytest.mark.parametrize("form", ["jax", "csr"])
+def test_standardizing_ignores_units_and_constant_columns(form):
+    X = data(0)
+    scaled = np.c_[X * 10.0 ** np.array([-20, -3, 0, 4, 9, 20]), np.full(30, 0.1), np.zeros(30)]
+    fit = jaxsvd.pca(held_as(form, scaled.astype(np.float32)), 3, standardize=True)
+    assert_close(fit.explained_variance, np.linalg.eigvalsh(np.corrcoef(X.T))[:2:-1], 1e-5)
+    assert_close(fit.components[:, 6:], np.zeros((3, 2)), 1e-6)
+    assert (fit.std[6:] == 1).all()
+
+
+def test_without_centring_it_is_the_svd():
+    X = data(0)
+    fit = jaxsvd.pca(X, 2, center=False)
+    assert_close(fit.singular_values, np.linalg.svd(X)[1][:2], 1e-12)
+    assert_close(fit.explained_variance_ratio, fit.singular_values**2 / np.sum(X**2), 1e-12)
+    assert not fit.mean.any()
+
+
+def test_derivatives_in_the_stored_values_and_the_weights():
+    X = BCOO.fromdense(np.c_[data(0, (12, 4)), gaussian(12) + 5])
+
+    def loss(z):
+        sparse = BCOO((z[12:], X.indices), shape=X.shape)
+        fit = jaxsvd.pca(sparse, 2, weights=z[:12], standardize=True)
+        return jnp.sum(fit.scores**3) + fit.explained_variance_ratio[0] + fit.components[1, 1]
+
+    check_derivatives(loss, jnp.r_[np.linspace(1, 2, 12), X.data])
+
+
+def test_transform_takes_one_row_and_keeps_a_half_type():
+    X = data(0).astype(np.float32)
+    fit = jaxsvd.pca(X, 2)
+    assert_close(fit.transform(X[3]), fit.scores[3], 1e-5)
+    assert fit.transform(jnp.asarray(X, jnp.bfloat16)).dtype == jnp.bfloat16
+    with pytest.raises(ValueError, match="X must have 6 columns"):
+        fit.transform(X.T)
+
+
+def test_non_finite_data_and_traced_negative_weights_give_nan():
+    X, fit = data(0), jax.jit(lambda X, w: jaxsvd.pca(X, 2, weights=w))
+    for result in fit(np.where(X.max() == X, np.inf, X), np.ones(30)), fit(X, np.arange(30.0) - 1):
+        assert not result.converged and np.isnan(result.components).all()
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [(np.ones(5), "one entry a row"), (-np.ones(30), "non-negative"), (np.zeros(30), "positive")],
+)
+def test_bad_weights_are_named(weights, message):
+    with pytest.raises(ValueError, match=message):
+        jaxsvd.pca(data(0), 2, weights=weights)

@@ -1,0 +1,49 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import jaxsvd
+
+PACKAGE = Path(jaxsvd.__file__).parent
+LAYERS = ["_core", "_linalg", "_models"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_run_from_models_to_linalg_to_core():
+    for depth, layer in enumerate(LAYERS):
+        allowed = tuple(f"jaxsvd.{lower}." for lower in LAYERS[: depth + 1])
+        for path in (PACKAGE / layer).glob("*.py"):
+            for name in imports(path):
+                assert not name.startswith("jaxsvd") or name.startswith(allowed), (path, name)
+
+
+def test_only_the_core_knows_jax_sparse_and_nothing_uses_private_jax():
+    for path in PACKAGE.rglob("*.py"):
+        banned = ("jax._src",)
+        if path.parent.name != "_core":
+            banned += ("jax.experimental.sparse",)
+        assert not [name for name in imports(path) if name.startswith(banned)], path
+
+
+def test_experiments_use_only_public_names():
+    for path in (Path(__file__).parents[1] / "experiments").glob("*.py"):
+        assert not [name for name in imports(path) if name.startswith("jaxsvd._")], path
+
+
+def test_import_changes_no_setting_and_starts_no_backend():
+    code = (
+        "import jax; before = dict(jax.config.values); import jaxsvd;"
+        "assert before.items() <= jax.config.values.items();"
+        # This raises once a backend exists, as jax.distributed.initialize would.
+        "jax.config.update('jax_num_cpu_devices', 2)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], cwd=PACKAGE.parent).returncode == 0
