@@ -17,15 +17,20 @@ from jaxsvd._linalg.sketch import sketch
 from jaxsvd._linalg.svd import SVDResult, low_rank, svd
 from jaxsvd._linalg.threshold import optimal_rank
 from jaxsvd._linalg.trace import estimate_trace
+from jaxsvd._models.cca import CCAResult, cca, cca_loss
 from jaxsvd._models.cocluster import CoclusterResult, cocluster
 from jaxsvd._models.coembed import CoembedResult, coembed
 from jaxsvd._models.impute import ImputeResult, impute
 from jaxsvd._models.matching import MatchResult, match_graphs
 from jaxsvd._models.pca import PCAResult, pca
+from jaxsvd._models.pls import PLSResult, pls
 from jaxsvd._models.procrustes import kabsch, kabsch_loss, procrustes, procrustes_loss
 from jaxsvd._models.procrustes_map import ProcrustesResult
+from jaxsvd._models.summary import Summary, summarize
+from jaxsvd._models.whitening import WhiteningResult, whitening
 
 __all__ = [
+    "CCAResult",
     "CoclusterResult",
     "CoembedResult",
     "ConvergenceWarning",
@@ -36,11 +41,16 @@ __all__ = [
     "NormStepResult",
     "Operator",
     "PCAResult",
+    "PLSResult",
     "PolarResult",
     "ProcrustesResult",
     "RandomizedSVDResult",
     "SVDResult",
+    "Summary",
+    "WhiteningResult",
     "as_operator",
+    "cca",
+    "cca_loss",
     "cocluster",
     "coembed",
     "eigsh",
@@ -60,6 +70,7 @@ __all__ = [
     "newton_schulz",
     "optimal_rank",
     "pca",
+    "pls",
     "polar",
     "polar_factor",
     "procrustes",
@@ -69,5 +80,7 @@ __all__ = [
     "spectral_norm",
     "spectral_norm_step",
     "sqrtm_psd",
+    "summarize",
     "svd",
+    "whitening",
 ]

@@ -17,8 +17,12 @@ def lower_inverse(L: Array) -> Array:
     width = min(k, _SERIAL_ENTRIES // k) if k <= 96 and jax.default_backend() == "cpu" else k
     count = -(-k // width)
     panels = jnp.eye(k, count * width, dtype=L.dtype).reshape(k, count, width).swapaxes(0, 1)
-    L = jnp.broadcast_to(L, (count, k, k))
-    panels = lax.linalg.triangular_solve(L, panels, left_side=True, lower=True)
+
+    def solve(panel: Array) -> Array:
+        return lax.linalg.triangular_solve(L, panel, left_side=True, lower=True)
+
+    # A batched solve would wait for XLA's own threads.
+    panels = solve(panels[0])[None] if count == 1 else lax.map(solve, panels)
     return panels.swapaxes(0, 1).reshape(k, -1)[:, :k]
 
 

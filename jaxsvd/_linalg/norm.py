@@ -1,0 +1,146 @@
+"""The spectral norm, to a tolerance or by warm-started steps."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsvd._core.control import replace_if
+from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.inputs import Matrix, as_array, check_count
+from jaxsvd._core.operators import Dense, Operator
+from jaxsvd._core.precision import inner, nan_unless, times
+from jaxsvd._core.results import Unpacks, pytree
+from jaxsvd._linalg.bidiagonal import normalized
+from jaxsvd._linalg.complement import directional
+from jaxsvd._linalg.factors import phases
+from jaxsvd._linalg.leading import Settings, as_settings, leading
+from jaxsvd._linalg.noise import as_seed, noise
+from jaxsvd._linalg.norm_bounds import lanczos_norm
+from jaxsvd._linalg.svd_core import svd_core
+
+_LARGEST_DIRECT = 48
+
+
+def tall(op: Operator) -> Operator:
+    """The operator or its adjoint, whichever has no more columns than rows."""
+    return op if op.shape[0] >= op.shape[1] else op.H
+
+
+@jax.custom_jvp
+def largest_singular_value(op: Operator, settings: Settings, known: Array | None) -> Array:
+    """`spectral_norm` of checked input. A positive ``known`` is the value, found elsewhere."""
+
+    def solve() -> Array:
+        if isinstance(op, Dense) and min(op.shape) <= _LARGEST_DIRECT:
+            return leading(tall(op), 1, "svd", None, settings).norm
+        return lanczos_norm(tall(op._frozen()), settings)
+
+    return solve() if known is None else replace_if(~(known > 0), solve, known)
+
+
+@functools.partial(largest_singular_value.defjvp, symbolic_zeros=True)
+def _largest_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # Only a derivative needs the vectors. They have their own rule, for second derivatives.
+    op, settings, _ = primals
+    U, C, V, spectrum = svd_core(op, 1, settings)
+    value = C[0, 0].real
+    slope = inner(U, directional(lambda op: op._matmat(V), op, tangents[0]))[0, 0].real
+    return nan_unless(spectrum.converged, value), nan_unless(
+        spectrum.converged, times(slope, value != 0)
+    )
+
+
+_spectral_norm = jax.jit(largest_singular_value)
+
+
+def spectral_norm(
+    A: Matrix,
+    *,
+    key: Array | None = None,
+    tol: float | Array | None = None,
+    max_iters: int | None = None,
+) -> Array:
+    """The largest singular value of A; NaN if A is not finite or the iteration does not converge.
+
+    Lanczos bidiagonalization runs until a value above ``(1 + tol)`` times the answer is very
+    unlikely to exist. An iteration multiplies one vector by A and one by its adjoint, and memory
+    beyond A is O(n + d).
+
+    The derivative is ``u v^H``, from the top vectors of `svd`, and needs no linear solve. It exists
+    where the top value is simple. At a tie it is that of one pair of vectors, and at A = 0 it is 0.
+
+    Args:
+        A: A dense or sparse matrix or an operator, of any shape.
+        key: The random start. It moves the value only within ``tol``.
+        tol: The relative error; ``eps ** (2 / 3)`` by default. The true error is usually far less.
+        max_iters: A limit on the iterations, as in `svd`.
+
+    Example:
+        >>> import jaxsvd
+        >>> print(jaxsvd.spectral_norm([[0, 2], [0, 0]]))
+        2.0
+    """
+    op = to_operator(A, "A")
+    return _spectral_norm(op, as_settings(op, key=key, tol=tol, max_iters=max_iters), None)
+
+
+@pytree
+class NormStepResult(Unpacks):
+    """What `spectral_norm_step` returns. Unpacks as ``value, vector``."""
+
+    value: Array
+    """A lower bound on the spectral norm."""
+    vector: Array
+    """(d,), of unit length: the start of the next call."""
+
+    _unpacks = ("value", "vector")
+
+
+@functools.partial(jax.jit, static_argnames="num_iters")
+def _power_steps(op: Operator, v: Array, num_iters: int) -> NormStepResult:
+    spare = normalized(noise(as_seed(None), (len(v), 1), op.dtype))[0]
+    V = normalized(v.astype(op.dtype)[:, None])[0]
+
+    def step(V: Array, _: None) -> tuple[Array, Array]:
+        Y = op._matmat(V)
+        # A vector that A maps to zero would stay there for ever.
+        Y = replace_if(jnp.all(Y == 0), lambda: op._matmat(spare), Y)
+        W, lengths = normalized(op._rmatmat(normalized(Y)[0]))
+        return jnp.where(lengths[0] == 0, spare, W), lengths[0]
+
+    V, values = lax.scan(step, V, length=num_iters)
+    finite = jnp.isfinite(values[-1])
+    return NormStepResult(
+        nan_unless(finite, values[-1]), nan_unless(finite, times(V, phases(V))[:, 0])
+    )
+
+
+def spectral_norm_step(A: Matrix, v: Any, *, num_iters: int = 1) -> NormStepResult:
+    """Power steps from v, to track the norm of a matrix that changes slowly, as in training.
+
+    A step sets ``u = A v / |A v|``, ``s = |A^H u|`` and ``v = A^H u / s``, for two products with
+    one vector. s never exceeds the norm, and its error shrinks by ``(S[1] / S[0]) ** 4`` a step.
+    If ``A v`` is zero, a fixed vector replaces v, so zeros are a valid first v.
+
+    The derivative is that of these steps. It tends to ``u v^H`` as v converges, and is 0 at A = 0.
+
+    Args:
+        A: A dense or sparse matrix or an operator, (n, d).
+        v: (d,), of any length: the vector from the last call.
+        num_iters: How many steps.
+
+    Example:
+        >>> import jaxsvd
+        >>> s, v = jaxsvd.spectral_norm_step([[3, 0], [0, 1]], [1, 1], num_iters=8)
+        >>> print(f"{s:.4f}", v.round(4))
+        3.0000 [1. 0.]
+    """
+    op, v = to_operator(A, "A"), as_array(v, "v")
+    if v.shape != op.shape[1:]:
+        raise ValueError(f"v must have one entry a column, shape {op.shape[1:]}, got {v.shape}")
+    if v.dtype.kind == "c" and op.dtype.kind != "c":
+        raise TypeError(f"v must be real for a real matrix, got {v.dtype}")
+    return _power_steps(op, v, check_count(num_iters, "num_iters"))

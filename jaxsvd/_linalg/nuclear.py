@@ -1,0 +1,213 @@
+"""The sum of the singular values: the top by deflation, the rest by stochastic quadrature."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import zero_from_primal
+
+from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.inputs import Matrix, as_key, check_count
+from jaxsvd._core.operators import Dense, Operator
+from jaxsvd._core.precision import (
+    adjoint,
+    eps,
+    finite_or_zero,
+    inner,
+    magnitude,
+    matmul,
+    nan_unless,
+    real_dtype,
+    times,
+)
+from jaxsvd._core.results import warn_unless_converged
+from jaxsvd._linalg.complement import directional
+from jaxsvd._linalg.deflation import PRODUCTS_A_ROUND, Deflation, deflate
+from jaxsvd._linalg.noise import as_seed, reseed
+from jaxsvd._linalg.norm import tall
+from jaxsvd._linalg.nuclear_slope import polar_probes
+from jaxsvd._linalg.orthogonal import orthonormalize
+from jaxsvd._linalg.polar_dense import dense_polar
+from jaxsvd._linalg.polar_iteration import iteration_limits
+from jaxsvd._linalg.quadrature import Bracket, quadrature
+from jaxsvd._linalg.sampling import (
+    MOST_MATVECS,
+    Estimate,
+    Restricted,
+    as_tol,
+    conclude,
+    mean_and_stderr,
+    signs,
+)
+from jaxsvd._linalg.trace import stored_part
+
+
+def _spectrum(A: Array, *, vectors: bool) -> Any:
+    """The SVD of a tall matrix's triangular factor, and the unit of its values."""
+    A, finite = finite_or_zero(A)
+    unit = magnitude(A)
+    A = times(A, 1 / unit)
+    R = A if len(A) == A.shape[1] else inner(orthonormalize(A), A)
+    return jnp.linalg.svd(R, compute_uv=vectors), nan_unless(finite, unit)
+
+
+@jax.custom_jvp
+def _direct(A: Array) -> tuple[Array, Array]:
+    """The nuclear norm of a tall array and, with no derivative, its spectral norm."""
+    S, unit = _spectrum(A, vectors=False)
+    return S.sum() * unit, S[0] * unit
+
+
+@_direct.defjvp
+def _direct_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    (A,), (dA,) = primals, tangents
+    (_, S, Vh), _ = _spectrum(lax.stop_gradient(A), vectors=True)
+    W = dense_polar(A, *iteration_limits(None, None, A.dtype), "auto", proper=False)[0]
+    null = times(Vh, (8 * eps(S.dtype) * S[0] >= S)[:, None])
+    W = W - matmul(matmul(W, adjoint(null)), null)
+    return _direct(A), (jnp.sum(W.conj() * dA).real, jnp.zeros_like(S[0]))
+
+
+class _Tally(NamedTuple):
+    """The batches of probes so far, in units of the deflation's."""
+
+    mean: Array
+    stderr: Array
+    bias: Array  # Half the width of the quadrature's bracket.
+    batches: Array
+    steps: Array
+
+    def including(self, bracket: Bracket, dimension: Array) -> "_Tally":
+        """With one more batch of unit probes in a space of this dimension."""
+        mean, stderr = mean_and_stderr(dimension * (bracket.lower + bracket.upper) / 2)
+        bias = dimension * jnp.mean(bracket.upper - bracket.lower) / 2
+        share = 1 / (self.batches + 1).astype(mean.dtype)
+        return _Tally(
+            self.mean + share * (mean - self.mean),
+            jnp.hypot((1 - share) * self.stderr, share * stderr),
+            self.bias + share * (bias - self.bias),
+            self.batches + 1,
+            self.steps + bracket.steps,
+        )
+
+
+def _block(budget: int) -> int:
+    return 16 if budget >= 512 else 8
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _sampled(op: Operator, seed: Array, tol: Any, budget: int) -> tuple[Estimate, Deflation, Array]:
+    """The estimate for a tall operator, what was deflated, and the depth of the quadrature."""
+    op, d, b, real = op._frozen(), op.shape[1], _block(budget), real_dtype(op.dtype)
+    known = deflate(op, seed, tol, b, budget // (2 * PRODUCTS_A_ROUND * b))
+    rest, spent = Restricted(op, known.basis), known.rounds * PRODUCTS_A_ROUND
+    allowed, dimension = (budget // b - spent) // 2, (d - known.size).astype(real)
+
+    def outcome(tally: _Tally) -> tuple[Array, Array, Array]:
+        """The value, its error, and the part of the error that no more products can remove."""
+        value = known.values.sum() + known.bias + tally.mean
+        rounding = eps(real) * (2 * d**0.5 * known.top + 8 * value)
+        return value, jnp.hypot(tally.stderr, tally.bias + known.bias + rounding), rounding
+
+    def add_batch(tally: _Tally) -> _Tally:
+        def too_wide(bracket: Bracket) -> Array:
+            alone = empty.including(bracket, dimension)
+            value, error, rounding = outcome(alone)
+            if tol is None:
+                # The budget has room for allowed / steps such batches, whose errors average out.
+                wide = alone.bias > 0.5 * alone.stderr * jnp.sqrt(
+                    bracket.steps.astype(real) / allowed.astype(real)
+                )
+            else:
+                wide = (error > tol * value) & (alone.bias > 0.4 * tol * value)
+            return wide & (alone.bias > rounding / 4) & (tally.steps + bracket.steps < allowed)
+
+        probes = rest.outside(signs(reseed(seed, tally.batches), (d, b), op.dtype))
+        return tally.including(quadrature(rest, probes, known.unit, too_wide), dimension)
+
+    def unfinished(tally: _Tally) -> Array:
+        value, error, rounding = outcome(tally)
+        # A batch is begun only if it can go as deep as the others did.
+        affordable = tally.steps + -(-tally.steps // jnp.maximum(tally.batches, 1)) <= allowed
+        useful = tally.stderr > rounding / 4
+        useful &= True if tol is None else error > tol * value
+        return (tally.batches == 0) | affordable & useful
+
+    empty = _Tally(*[jnp.zeros((), real)] * 3, jnp.int32(0), jnp.int32(0))
+    tally = lax.while_loop(unfinished, add_batch, empty)
+    value, error, _ = outcome(tally)
+    iters = spent + 2 * tally.steps
+    estimate = conclude(value * known.unit, error * known.unit, tol, iters, b * iters)
+    return estimate, known, tally.steps // tally.batches
+
+
+@functools.partial(_sampled.defjvp, symbolic_zeros=True)
+def _sampled_jvp(budget: int, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    op, seed, tol = primals
+    result = estimate, known, depth = _sampled(op, seed, tol, budget)
+    probes = signs(reseed(seed, 0), (op.shape[1], _block(budget)), op.dtype)
+    L, R = polar_probes(op, probes, lax.stop_gradient(known), 4 * depth + 16)
+    slope = jnp.sum(L.conj() * directional(lambda op: op._matmat(R), op, tangents[0])).real
+    still = zero_from_primal(result, symbolic_zeros=True)
+    slope = nan_unless(jnp.isfinite(estimate.value), slope)
+    return result, (dataclasses.replace(still[0], value=slope), *still[1:])
+
+
+@functools.partial(jax.jit, static_argnames="budget")
+def nuclear_estimate(op: Operator, key: Array, tol: Any, budget: int) -> tuple[Estimate, Any, Any]:
+    """`estimate_nuclear_norm` of checked input, a top Ritz value and its relative error."""
+    dense, op = isinstance(stored_part(op)[0], Dense), tall(op)
+    n, d = op.shape
+    # A block of d columns must be no great burden, unless it is there already.
+    if d <= 256 if dense else d <= budget and (d <= 48 or (d <= 256 and n * d <= 2**18)):
+        value, top = _direct(op._dense())
+        rounding = eps(value.dtype) * (2 * d**0.5 * top + 8 * value)
+        return conclude(value, rounding, tol, int(not dense), 0 if dense else d), top, 0.0
+    estimate, known, _ = _sampled(op, as_seed(key), tol, budget)
+    return estimate, known.top * known.unit, known.top_error
+
+
+def as_budget(num_matvecs: Any, tol: Any, default: int) -> int:
+    """``num_matvecs`` where a default depends on ``tol``."""
+    if num_matvecs is None:
+        return default if tol is None else 2**16
+    return check_count(num_matvecs, "num_matvecs", low=16, high=MOST_MATVECS)
+
+
+def estimate_nuclear_norm(
+    A: Matrix, *, key: Array, num_matvecs: int | None = None, tol: float | Array | None = None
+) -> Estimate:
+    """An estimate of the sum of the singular values, with its standard error.
+
+    Block Krylov steps take out the top of the spectrum while that pays. Stochastic Lanczos
+    quadrature sums the rest, between an upper and a lower rule, and ``stderr`` includes half their
+    distance, so it bounds the quadrature's bias. Products are in blocks of 16, and memory is a few
+    such blocks and at most 512 deflated vectors on the short side. A small matrix is solved
+    directly. Non-finite input gives NaN.
+
+    The derivative is an estimate of the exact one, ``U V^H``, and ``stderr`` does not cover it.
+    It is unbiased but for values too small for the quadrature to resolve, which count as zero. At
+    zero values, where the norm has a kink, it is the smallest subgradient.
+
+    Args:
+        A: A dense or sparse matrix or an operator, of any shape.
+        key: The random key.
+        num_matvecs: The most vectors to multiply by A or its adjoint, at least 16. The default is
+            1024, or 65536 with ``tol``.
+        tol: Sample until ``stderr <= tol * value``.
+
+    Example:
+        >>> import jax, jaxsvd, jax.numpy as jnp
+        >>> A = jnp.diag(1 / jnp.arange(1, 1001))  # The sum is 7.485.
+        >>> value, stderr = jaxsvd.estimate_nuclear_norm(A, key=jax.random.key(0), tol=0.01)
+        >>> print(abs(value - 7.485) < 2 * stderr < 0.15)
+        True
+    """
+    op = to_operator(A, "A")
+    result = nuclear_estimate(op, as_key(key), as_tol(tol, op), as_budget(num_matvecs, tol, 1024))[
+        0
+    ]
+    return warn_unless_converged(result, "estimate_nuclear_norm", limit="num_matvecs")
