@@ -13,11 +13,12 @@ from jax.typing import ArrayLike
 from jaxsvd._core.precision import abs2, adjoint, matmul, times
 
 T = TypeVar("T")
+_SHORT = 8
 
 
 def product(A: Array, B: Array) -> Array:
-    """``A @ B``. Short sums are written out, since batched kernels are ten times slower on them."""
-    if A.shape[-1] >= 8:
+    """``A @ B``. Short sums are written out: batched kernels are 2 to 10 times slower on them."""
+    if A.shape[-1] > _SHORT:
         return matmul(A, B)
     terms = (A[..., :, i, None] * B[..., None, i, :] for i in range(A.shape[-1]))
     return functools.reduce(operator.add, terms)
@@ -25,11 +26,23 @@ def product(A: Array, B: Array) -> Array:
 
 def inner_product(A: Array, B: Array) -> Array:
     """``A^H @ B``, from transposed copies, which XLA's CPU kernels read several times faster."""
-    if A.shape[-2] < 8:
+    if A.shape[-2] <= _SHORT:
         return product(adjoint(A), B)
-    if B.shape[-1] < 8:
+    if B.shape[-1] <= _SHORT:
         B = lax.optimization_barrier(B.mT).mT
     return matmul(lax.optimization_barrier(adjoint(A)), B)
+
+
+def row_gram(A: Array) -> Array:
+    """``A @ A^H``. For a large result on one device, only 10 of its 16 tiles are computed."""
+    d = A.shape[-2]
+    if d < (1024 if jax.default_backend() == "cpu" else 4096) or jax.device_count() > 1:
+        return product(A, adjoint(A))
+    panels = lax.optimization_barrier(jnp.split(A, [d * i // 64 * 16 for i in (1, 2, 3)], axis=-2))
+    upper = {(i, j): matmul(panels[i], adjoint(panels[j])) for j in range(4) for i in range(j + 1)}
+    return jnp.block(
+        [[upper[i, j] if i <= j else adjoint(upper[j, i]) for j in range(4)] for i in range(4)]
+    )
 
 
 def per_matrix(A: Array, factor: ArrayLike) -> Array:

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsvd._core.inputs import Matrix, as_matrix, check_count, working_dtype
+from jaxsvd._core.inputs import Matrix, check_count, working_dtype
 from jaxsvd._core.precision import adjoint, eps, magnitude, matmul
-from jaxsvd._core.stacks import identity_like, per_matrix, product, squared_norm
+from jaxsvd._core.stack_inputs import as_stack
+from jaxsvd._core.stacks import identity_like, per_matrix, product, row_gram, squared_norm
 from jaxsvd._linalg.minimax import Quintic, schedule
 
 Multiply = Callable[[Array, Array], Array]
@@ -34,9 +35,13 @@ def _bfloat16_product(A: Array, B: Array) -> Array:
     return matmul(A.astype(jnp.bfloat16), B.astype(jnp.bfloat16)).astype(A.dtype)
 
 
+def _gram(X: Array, multiply: Multiply) -> Array:
+    return row_gram(X) if multiply is product else multiply(X, adjoint(X))
+
+
 def _multiplier(G: Array, steps: Sequence[Quintic], first: bool, multiply: Multiply) -> Array:
     """Z such that ``Z @ X`` is X after the steps, from ``G = X X^H`` alone."""
-    G2 = multiply(G, G)
+    G2 = _gram(G, multiply)
     a, b, c = steps[0].coefficients
     shrink: Array | float = 1.0
     if first:
@@ -64,7 +69,7 @@ def _newton_schulz(A: Array, num_iters: int) -> Array:
     group = _STEPS_PER_GRAM if 2 * n > 3 * d and not half else 1
     steps = _steps(num_iters, eps(X.dtype))
     for i in range(0, len(steps), group):
-        Z = _multiplier(multiply(X, adjoint(X)), steps[i : i + group], i == 0, multiply)
+        Z = _multiplier(_gram(X, multiply), steps[i : i + group], i == 0, multiply)
         X = multiply(Z, X)
     return (X.mT if tall else X).astype(A.dtype)
 
@@ -89,7 +94,8 @@ def newton_schulz(A: Matrix, *, num_iters: int = 5) -> Array:
     derivative is that of this approximation. At the zero matrix it is a multiple of the identity.
 
     Args:
-        A: Dense, (..., n, d). float16 and bfloat16 keep their type. Accelerators multiply
+        A: (..., n, d). A sparse matrix is expanded, as the result is that large anyway.
+            float16 and bfloat16 keep their type. Accelerators multiply
             bfloat16 as it is, and its rounding errors are then large enough to be amplified.
         num_iters: The number of steps.
 
@@ -99,5 +105,5 @@ def newton_schulz(A: Matrix, *, num_iters: int = 5) -> Array:
         >>> print(jnp.diag(W).round())
         [ 1. -1.  0.]
     """
-    A = as_matrix(A, "A", batched=True, keep_half=True)
+    A = as_stack(A, "A", keep_half=True)
     return _newton_schulz(A, check_count(num_iters, "num_iters"))

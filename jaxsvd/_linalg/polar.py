@@ -8,26 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsvd._core.conversion import to_operator
 from jaxsvd._core.inputs import (
     Matrix,
     Scalar,
-    as_matrix,
     check_choice,
     check_count,
-    is_sparse,
     working_dtype,
 )
 from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import adjoint, hermitian_part, matmul, nan_unless
 from jaxsvd._core.results import Unpacks, pytree, warn_unless_converged
+from jaxsvd._core.stack_inputs import as_stack, as_stack_or_operator
 from jaxsvd._core.stacks import inner_product, product
 from jaxsvd._linalg.leading import Settings, as_settings
 from jaxsvd._linalg.noise import as_seed
 from jaxsvd._linalg.polar_dense import dense_polar
 from jaxsvd._linalg.polar_iteration import Polar, iteration_limits
 from jaxsvd._linalg.polar_sparse import operator_polar, truncated_polar
-from jaxsvd._linalg.roots import as_square
 
 _METHODS = ("auto", "newton_schulz", "svd")
 
@@ -48,14 +45,6 @@ class PolarResult(Unpacks):
     converged: Array
     num_iters: Array
     _unpacks = ("W", "P")
-
-
-def as_stack_or_operator(A: Matrix, name: str, *, keep_half: bool = False) -> Array | Operator:
-    """Dense input as an array with any leading axes, and all other input as an operator."""
-    if is_sparse(A) or isinstance(A, Operator) or callable(A):
-        op = to_operator(A, name)
-        return op.array if isinstance(op, Dense) else op
-    return as_matrix(A, name, batched=True, keep_half=keep_half)
 
 
 def checked_settings(
@@ -197,7 +186,7 @@ def nearest_rotation(
     of the nearest rotations, and turning among those gets derivative 0.
 
     Args:
-        A: Dense and real, (..., d, d).
+        A: Real, (..., d, d). A sparse matrix is expanded, as the result is that large anyway.
         method: As for `polar`.
         tol: As for `polar`.
         max_iters: As for `polar`.
@@ -207,7 +196,7 @@ def nearest_rotation(
         >>> print(jnp.diag(jaxsvd.nearest_rotation(jnp.diag(jnp.array([3, 2, -1])))))
         [1. 1. 1.]
     """
-    A = as_square(A, "A")
+    A = as_stack(A, "A", square=True)
     if jnp.iscomplexobj(A):
         raise TypeError(f"A must be real, got {A.dtype}; polar_factor gives the nearest unitary")
     method = check_choice(method, "method", _METHODS)

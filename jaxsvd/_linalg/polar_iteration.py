@@ -19,7 +19,7 @@ from jax import Array, lax
 
 from jaxsvd._core.inputs import Scalar, as_max_iters, as_nonnegative, working_dtype
 from jaxsvd._core.precision import adjoint, eps, real_dtype, reciprocal
-from jaxsvd._core.stacks import identity_like, per_matrix, product, squared_norm, trace
+from jaxsvd._core.stacks import identity_like, per_matrix, product, row_gram, squared_norm, trace
 from jaxsvd._linalg.minimax import quintic
 from jaxsvd._linalg.noise import noise
 
@@ -82,7 +82,7 @@ def _probe(probe: Array, G: Array, shrink: Array) -> tuple[Array, Array]:
 
 def _plan(G: Array, guide: _Guide) -> tuple[Array, _Guide]:
     """The next step's multiplier ``a + b G + c G^2``."""
-    G2 = product(G, G)
+    G2 = row_gram(G)
     # The first step also brings the singular values under 1. Norm bounds are tighter on G^2.
     shrink = lax.cond(
         guide.step == 0, lambda: lax.rsqrt(norm_bound(G2)), lambda: jnp.ones_like(guide.low)
@@ -105,7 +105,7 @@ def _plan(G: Array, guide: _Guide) -> tuple[Array, _Guide]:
 
 def _step(state: Polar, guide: _Guide, goal: Array, max_iters: Array) -> tuple[Polar, _Guide]:
     X = state.W
-    F, guide = _plan(product(X, adjoint(X)), guide)
+    F, guide = _plan(row_gram(X), guide)
     return Polar(product(F, X), guide.bound <= goal, _counted(state)), guide
 
 
@@ -122,7 +122,7 @@ def _steps_on_gram(
     believed only if Z is mild; otherwise the next pass, from a fresh G, confirms it.
     """
     X = state.W
-    G = product(X, adjoint(X))
+    G = row_gram(X)
 
     def unfinished(carry: tuple[Polar, _Guide, Array, Array]) -> Array:
         state, guide, _, gain = carry
@@ -151,9 +151,7 @@ def _complete(X: Array) -> Array:
     """
     d = X.shape[1]
     eye = identity_like(X[:, :, :d])
-    filler = product(
-        eye - product(X, adjoint(X)), eye + noise(np.uint32(2), (d, d), X.dtype)[None] / 4
-    )
+    filler = product(eye - row_gram(X), eye + noise(np.uint32(2), (d, d), X.dtype)[None] / 4)
     return product(eye - product(filler, adjoint(X[:, :, :d])), X).at[:, :, :d].add(filler)
 
 
@@ -197,7 +195,7 @@ def iterate(A: Array, tol: Array, max_iters: Array) -> Polar:
     # The worst matrix of a large batch takes twice the steps of most, so the last few go on alone.
     stragglers = len(A) // 8
     state = _run(state, goal, max_iters, stragglers)
-    (rest,) = jnp.nonzero(~state.converged, size=stragglers, fill_value=len(A))
+    (rest,) = jnp.nonzero(_active(state, max_iters), size=stragglers, fill_value=len(A))
     part, goal, max_iters = jax.tree.map(
         lambda x: x.at[rest].get(mode="clip"), (state, goal, max_iters)
     )

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvd._core.inputs import Matrix, as_matrix
+from jaxsvd._core.inputs import Matrix
 from jaxsvd._core.precision import (
     abs2,
     adjoint,
@@ -19,6 +19,7 @@ from jaxsvd._core.precision import (
     reciprocal,
     times,
 )
+from jaxsvd._core.stack_inputs import as_stack
 from jaxsvd._core.stacks import per_matrix, product
 from jaxsvd._linalg.lyapunov import frozen_eigh, in_basis, solve_sylvester
 
@@ -95,14 +96,6 @@ def _root(C: Array, inverse: bool) -> Array:
     return nan_unless(finite, per_matrix(roots.root, jnp.sqrt(scale)))
 
 
-def as_square(A: Matrix, name: str) -> Array:
-    """A dense square matrix, or a stack of them."""
-    A = as_matrix(A, name, batched=True)
-    if A.shape[-2] != A.shape[-1]:
-        raise ValueError(f"{name} must be square in its last two axes, got shape {A.shape}")
-    return A
-
-
 def sqrtm_psd(C: Matrix) -> Array:
     """The positive semidefinite B with ``B @ B = C``.
 
@@ -113,7 +106,7 @@ def sqrtm_psd(C: Matrix) -> Array:
     constant rank; the part of a change that would raise the rank has derivative 0.
 
     Args:
-        C: Dense, (..., d, d).
+        C: (..., d, d). A sparse matrix is expanded, as the result is that large anyway.
 
     Example:
         >>> import jaxsvd
@@ -121,7 +114,7 @@ def sqrtm_psd(C: Matrix) -> Array:
         [[2. 1.]
          [1. 2.]]
     """
-    return _root(as_square(C, "C"), inverse=False)
+    return _root(as_stack(C, "C", square=True), inverse=False)
 
 
 def inv_sqrtm_psd(C: Matrix) -> Array:
@@ -130,7 +123,7 @@ def inv_sqrtm_psd(C: Matrix) -> Array:
     The cost, the treatment of small eigenvalues and the derivative are as for `sqrtm_psd`.
 
     Args:
-        C: Dense, (..., d, d).
+        C: (..., d, d). A sparse matrix is expanded, as the result is that large anyway.
 
     Example:
         >>> import jaxsvd
@@ -138,4 +131,4 @@ def inv_sqrtm_psd(C: Matrix) -> Array:
         [[0.5 0. ]
          [0.  0. ]]
     """
-    return _root(as_square(C, "C"), inverse=True)
+    return _root(as_stack(C, "C", square=True), inverse=True)

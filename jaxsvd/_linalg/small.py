@@ -3,6 +3,10 @@
 A 3 x 3 problem is reduced to a 2 x 2 one by the single direction that is always well determined,
 and an orthonormal frame around it. Nothing divides by a gap or a determinant, so the results are
 backward stable at ties and near singularity. Input is finite, with largest entries near 1.
+
+XLA may compute one expression in several kernels and round it differently in each. A sign or a
+direction that rests on rounding must be the same in all, so each is a quotient behind a barrier:
+CPU kernels do not repeat a division, and the others do not reach across a barrier.
 """
 
 import functools
@@ -59,14 +63,19 @@ def _choose(flag: Array, x: Vector, y: Vector) -> Vector:
 
 def _normalize(x: Vector) -> Vector:
     length = jnp.sqrt(_dot(x, x))
-    return [entry / length for entry in x]
+    return lax.optimization_barrier([entry / length for entry in x])
+
+
+def _is_negative(x: Array) -> Array:
+    return lax.optimization_barrier(x / (jnp.abs(x) + jnp.finfo(x.dtype).tiny) < 0)
 
 
 def _unit(x: Vector) -> Vector:
     """x over its length, however short; the first axis if x is 0."""
-    largest = functools.reduce(jnp.maximum, map(jnp.abs, x))
-    zero = largest < jnp.finfo(largest.dtype).tiny
-    return _normalize([jnp.where(zero, float(i == 0), a / largest) for i, a in enumerate(x)])
+    largest = functools.reduce(jnp.maximum, map(jnp.abs, x)) + jnp.finfo(x[0].dtype).tiny
+    x = lax.optimization_barrier([jnp.clip(entry / largest, -1, 1) for entry in x])
+    zero = _dot(x, x) < 0.1
+    return _normalize([jnp.where(zero, float(i == 0), entry) for i, entry in enumerate(x)])
 
 
 def _complement(v: Vector) -> Rows:
@@ -82,7 +91,7 @@ def _polar2(A: Rows, proper: bool) -> Rows:
     (a, b), (c, d) = A
     sign = jnp.ones_like(a)
     if not proper:
-        sign = jnp.where(_dot(_unit([a, b]), _unit([d, -c])) < 0, -sign, sign)
+        sign = jnp.where(_is_negative(_dot(_unit([a, b]), _unit([d, -c]))), -sign, sign)
     cos, sin = _unit([a + sign * d, c - sign * b])
     return [[cos, -sign * sin], [sin, sign * cos]]
 
@@ -109,13 +118,14 @@ def _isolated_eigenvector(H: Rows) -> tuple[Vector, Array]:
     t = 1.075 * jnp.sqrt(spread)
     for _ in range(4 if t.dtype.itemsize == 4 else 5):
         t = (2 * t * t * t + jnp.abs(determinant)) / (3 * t * t - spread)
-    top = determinant >= 0
+    top = ~_is_negative(determinant)
     t = lax.select(top, t, -t)
 
     rows = [[a - t, z, y], [z, b - t, x], [y, x, c - t]]
     first, second, third = (_cross(rows[i - 2], rows[i - 1]) for i in range(3))
-    best = _choose(first[0] >= second[1], first, second)
-    return _normalize(_choose(jnp.maximum(first[0], second[1]) >= third[2], best, third)), top
+    best = _choose(_is_negative(first[0] - second[1]), second, first)
+    best = _choose(_is_negative(jnp.maximum(first[0], second[1]) - third[2]), third, best)
+    return _normalize(best), top
 
 
 def _eigenvectors3(H: Rows) -> tuple[Rows, Array]:

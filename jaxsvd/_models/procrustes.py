@@ -12,8 +12,9 @@ from jaxsvd._core.inputs import Matrix, as_weights, check_count, working_dtype
 from jaxsvd._core.operators import Dense, Operator, Stored
 from jaxsvd._core.precision import nan_unless
 from jaxsvd._core.results import warn_unless_converged
+from jaxsvd._core.stack_inputs import as_stack_or_operator
 from jaxsvd._linalg.leading import Settings
-from jaxsvd._linalg.polar import as_stack_or_operator, checked_settings
+from jaxsvd._linalg.polar import checked_settings
 from jaxsvd._models.procrustes_dense import dense_fit
 from jaxsvd._models.procrustes_map import Options, ProcrustesResult, common_batch, with_batch
 from jaxsvd._models.procrustes_sparse import operator_fit

@@ -10,9 +10,9 @@ from jaxsvd._core.inputs import Matrix, as_array, is_sparse, working_dtype
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import eps, finite_or_zero, hermitian_part, magnitude, reciprocal
 from jaxsvd._core.results import pytree
+from jaxsvd._core.stack_inputs import as_stack_or_operator
 from jaxsvd._core.stacks import identity_like, inner_product, per_matrix, product, squared_norm
 from jaxsvd._linalg.lyapunov import frozen_eigh
-from jaxsvd._linalg.polar import as_stack_or_operator
 from jaxsvd._linalg.small import is_small
 
 

@@ -61,10 +61,10 @@ def test_half_precision_keeps_its_type(dtype, as_if_on_gpu):
 
 def test_the_approximation_is_what_is_differentiated():
     def f(A):
-        return jnp.sum(jaxsvd.newton_schulz(A, num_iters=2) * gaussian((8, 14), 1))
+        return jnp.sum(jaxsvd.newton_schulz(A, num_iters=2) * gaussian((9, 14), 1))
 
-    check_derivatives(f, with_spectrum((8, 14), "tied"), order=2)
-    assert np.isfinite(jax.jit(jax.grad(f))(np.zeros((8, 14)))).all()
+    check_derivatives(f, with_spectrum((9, 14), "tied"), order=2)
+    assert np.isfinite(jax.jit(jax.grad(f))(np.zeros((9, 14)))).all()
 
 
 def test_mistakes_are_named():

@@ -92,6 +92,11 @@ def test_polar_agrees_with_scipy(shape, dtype, method, spectrum, scale, seed):
         assert_close(W, expected_W, 4 * tol)
 
 
+def test_a_matrix_large_enough_for_tiled_products():
+    A = 4 * np.eye(1030, dtype=f32) + gaussian((1030, 1030), dtype=f32) / 32
+    assert_polar(A, jaxsvd.polar_factor(A), 1e-5)
+
+
 def test_the_left_factor_and_the_result_type():
     A = gaussian((2, 4, 6), dtype=np.complex64)
     result = pickle.loads(pickle.dumps(jaxsvd.polar(A, side="left")))

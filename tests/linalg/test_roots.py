@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -56,12 +57,18 @@ def test_known_gradients():
 
 
 def test_derivatives_at_ties_and_beside_negative_eigenvalues():
-    V = orthonormal((8, 8), dtype=np.complex128)
-    check_derivatives(both, V * [2, 2, 2, 1, 1, -1, -1, -3] @ V.conj().T, order=2)
+    V = orthonormal((9, 9), dtype=np.complex128)
+    check_derivatives(both, V * [2, 2, 2, 1, 1, 1, -1, -1, -3] @ V.conj().T, order=2)
 
 
 def test_derivatives_along_paths_of_constant_rank():
-    check_derivatives(lambda X: both(X @ X.T), with_spectrum((8, 2), [1, 1]), order=2)
+    check_derivatives(lambda X: both(X @ X.T), with_spectrum((9, 2), [1, 1]), order=2)
+
+
+def test_sparse_input_gives_the_same_root():
+    assert_close(
+        jaxsvd.sqrtm_psd(scipy.sparse.csr_array([[5, 4], [4, 5]])), [[2, 1], [1, 2]], 1e-14
+    )
 
 
 def test_mistakes_are_named():

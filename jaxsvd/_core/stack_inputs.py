@@ -1,0 +1,23 @@
+"""Checks of input that, when dense, may have leading batch axes."""
+
+from jax import Array
+
+from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.inputs import Matrix, as_matrix, is_sparse
+from jaxsvd._core.operators import Dense, Operator
+
+
+def as_stack_or_operator(A: Matrix, name: str, *, keep_half: bool = False) -> Array | Operator:
+    """Dense input as an array, and all other input as an operator."""
+    if is_sparse(A) or isinstance(A, Operator) or callable(A):
+        op = to_operator(A, name)
+        return op.array if isinstance(op, Dense) else op
+    return as_matrix(A, name, batched=True, keep_half=keep_half)
+
+
+def as_stack(A: Matrix, name: str, *, square: bool = False, keep_half: bool = False) -> Array:
+    """All the entries, for functions whose result is a dense array of A's own shape."""
+    A = as_stack_or_operator(A, name, keep_half=keep_half)
+    if square and A.shape[-2] != A.shape[-1]:
+        raise ValueError(f"{name} must be square in its last two axes, got shape {A.shape}")
+    return A._dense() if isinstance(A, Operator) else A
