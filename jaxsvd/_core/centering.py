@@ -87,19 +87,37 @@ class _Averages:
         return self._stored(f) + times(f(jnp.zeros(d, self.op.dtype), jnp.arange(d)), self.unstored)
 
 
+def _rounded_once(x: Array) -> Array:
+    """x without its last bit. Otherwise fused multiply-adds round it anew in each use."""
+    if x.dtype.kind == "c":
+        return lax.complex(_rounded_once(x.real), _rounded_once(x.imag))
+    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant - 1)
+
+
 def column_moments(op: Operator, weights: Array | None, center: bool) -> tuple[Array, Array]:
     """Each column's weighted mean (0 unless ``center``), and root mean square about it.
 
     Rows of weight 0 must have been through `drop_rows`. A constant column gets its value as the
     mean and a spread of exactly 0. A matrix-free operator is applied to every unit vector.
     """
+    mean, _, spread = split_column_moments(op, weights, center)
+    return mean, spread
+
+
+def split_column_moments(
+    op: Operator, weights: Array | None, center: bool
+) -> tuple[Array, Array, Array]:
+    """`column_moments`, with what rounding cut off each mean between the two."""
     average = _Averages(op, weights).of
-    mean = jnp.zeros(op.shape[1], op.dtype)
+    mean = residue = jnp.zeros(op.shape[1], op.dtype)
     if center:
-        rough = lax.stop_gradient(average(lambda x, j: x))
+        rough = _rounded_once(lax.stop_gradient(average(lambda x, j: x)))
         # The second pass takes out the rounding of the first, which grows with the mean.
-        mean = rough + average(lambda x, j: x - take(rough, j))
+        correction = average(lambda x, j: x - take(rough, j))
+        mean = rough + correction
+        residue = lax.stop_gradient(correction - (mean - rough))
     unit = magnitude(average(lambda x, j: jnp.abs(x))[None], axis=0)
     squares = average(lambda x, j: abs2(times(x - take(mean, j), take(1 / unit, j))))
     constant = squares == 0
-    return mean, jnp.where(constant, 0, jnp.sqrt(jnp.where(constant, 1, squares))) * unit
+    spread = jnp.where(constant, 0, jnp.sqrt(jnp.where(constant, 1, squares))) * unit
+    return mean, residue, spread

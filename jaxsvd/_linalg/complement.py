@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import inner, magnitude, matmul, reciprocal, times
 from jaxsvd._linalg.orthogonal import project_out
 
 Product = Callable[[Array], Array]
 
 
-def directional(f: Callable[[Operator], Any], op: Operator, tangent: Operator) -> Any:
+def directional(f: Callable[[Any], Any], op: Any, tangent: Any) -> Any:
     """The derivative of ``f(op)`` along a tangent whose leaves may be symbolic zeros."""
     tree: Any
     leaves, tree = jax.tree.flatten(op)

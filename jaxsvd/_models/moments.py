@@ -2,42 +2,99 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxsvd._core.centering import column_moments, drop_rows, scale, subtract
-from jaxsvd._core.conversion import to_operator
-from jaxsvd._core.inputs import Matrix, as_array, as_weights, is_sparse, is_traced, working_dtype
+from jaxsvd._core.centering import drop_rows, scale, split_column_moments, subtract
+from jaxsvd._core.inputs import as_weights, is_traced
 from jaxsvd._core.operators import Dense, Operator
-from jaxsvd._core.precision import eps, magnitude, real_dtype
+from jaxsvd._core.precision import abs2, eps, magnitude, real_dtype, times
+from jaxsvd._core.results import pytree
+
+# What a few sums and products in a row lose, in units of eps.
+_ARITHMETIC = 8
+
+
+def safe_sqrt(x: Array) -> Array:
+    """The square root, with derivative 0 at 0."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def column_lengths(A: Array) -> Array:
+    """Euclidean norms of columns whose sizes may differ by more than a square can hold."""
+    unit = magnitude(A, axis=0)
+    return safe_sqrt(abs2(times(A, 1 / unit)).sum(axis=0)) * unit
+
+
+@pytree
+class Condensed(Dense):
+    """A few centred rows that stand in for many: ``array^H array / dof`` is their covariance."""
+
+    mean: Array
+    noise: Array
+    dof: Array
+    count: Array
+    total_weight: Array
 
 
 class Moments(NamedTuple):
     """The covariance is ``(data / sqrt(dof))^H (data / sqrt(dof))``, as in ``numpy.cov``."""
 
-    data: Operator  # Centred, with each row times the root of its weight over ``weight_unit``.
+    source: Operator  # With zeros in the rows of weight 0.
+    shift: Array | None  # What is yet to be taken from each row of the source.
+    weights: Array | None  # Yet to be applied, and over ``weight_unit``.
     mean: Array
+    residue: Array  # What rounding cut off the mean, and so left in `data`.
     std: Array  # 0 for a column that is constant to rounding.
+    noise: Array  # The standard deviation that rounding alone could give each column.
     dof: Array
     weight_unit: Array
+
+    @property
+    def roots(self) -> Array | None:
+        """The square roots of the weights."""
+        return None if self.weights is None else safe_sqrt(self.weights)
+
+    @property
+    def data(self) -> Operator:
+        """The centred matrix, with each row times its entry of `roots`; lazy unless dense."""
+        if self.shift is None:
+            return scale(self.source, rows=self.roots)
+        return scale(subtract(self.source, self.shift, self.weights), rows=self.roots)
+
+    def derived(self, data: Array, noise: Array) -> "Moments":
+        """The moments of a linear map of `data`, whose columns have this rounding noise."""
+        std, zeros = column_lengths(data) / jnp.sqrt(self.dof), jnp.zeros_like(data[0])
+        noise = noise + _ARITHMETIC * eps(std.dtype) * std
+        return Moments(
+            Dense(data), None, None, zeros, zeros, std, noise, self.dof, self.weight_unit
+        )
 
 
 def as_sample_weights(weights: Any, op: Operator) -> Array | None:
     """Check that there are enough rows, and of enough weight, for a covariance."""
     n = op.shape[0]
     weights = as_weights(weights, (n,), op.dtype)
-    if n < 2:
+    if n < 2 and not isinstance(op, Condensed):
         raise ValueError(f"a covariance needs at least 2 rows, got shape {op.shape}")
     if weights is not None and not is_traced(weights) and (count := np.count_nonzero(weights)) < 2:
         raise ValueError(f"weights must be positive for at least 2 rows, got {count}")
     return weights
 
 
+def row_count(op: Operator, weights: Array | None) -> int | Array:
+    """How many rows have weight."""
+    if isinstance(op, Condensed):
+        return op.count
+    return op.shape[0] if weights is None else jnp.count_nonzero(weights)
+
+
 def moments(op: Operator, weights: Array | None, center: bool) -> Moments:
-    """Centre a matrix, lazily unless it is dense."""
-    real, roots = real_dtype(op.dtype), None
+    """Find a matrix's column means and spreads."""
+    if isinstance(op, Condensed):
+        return _condensed_moments(op, center)
+    real = real_dtype(op.dtype)
     total, unit = jnp.asarray(op.shape[0], real), jnp.ones((), real)
     dof = total - 1
     if weights is not None:
@@ -45,40 +102,23 @@ def moments(op: Operator, weights: Array | None, center: bool) -> Moments:
         weights = weights / unit
         total = weights.sum()
         dof = jnp.sum(weights * (total - weights)) / total
-        roots = jnp.where(weights == 0, 0, jnp.sqrt(jnp.where(weights == 0, 1, weights)))
     op = drop_rows(op, weights)
-    mean, spread = column_moments(op, weights, center)
-    std = jnp.where(spread <= eps(real) * jnp.abs(mean), 0, spread * jnp.sqrt(total / dof))
-    data = scale(subtract(op, mean, weights) if center else op, rows=roots)
-    return Moments(data, mean, std, dof, unit)
+    mean, residue, spread = split_column_moments(op, weights, center)
+    std, noise = _std_and_noise(mean, spread, jnp.sqrt(total / dof))
+    shift = mean if center else None
+    return Moments(op, shift, weights, mean, residue, std, noise, dof, unit)
 
 
-@jax.jit
-def project(op: Operator, mean: Array, matrix: Array) -> Array:
-    """``(A - mean) @ matrix``, without densifying A."""
-    if op.dtype.kind != "c" and matrix.dtype.kind == "c":
-        return op @ matrix - (Dense(mean[None]) @ matrix)
-    return subtract(op, mean.astype(op.dtype)) @ matrix
+def _condensed_moments(op: Condensed, center: bool) -> Moments:
+    rows, zeros = op.array, jnp.zeros_like(op.mean)
+    rows, mean = (rows, op.mean) if center else (jnp.concatenate([rows, op.mean[None]]), zeros)
+    std, noise = _std_and_noise(mean, column_lengths(rows), lax.rsqrt(op.dof))
+    return Moments(
+        Dense(rows), None, None, mean, zeros, std, noise + op.noise, op.dof, op.total_weight
+    )
 
 
-def transform(X: Matrix, mean: Array, matrix: Array, name: str = "X") -> Array:
-    """`project` for user input. Dense input may be one row or a stack, and keeps a half type."""
-    if is_sparse(X) or isinstance(X, Operator):
-        op = to_operator(X, name)
-        _check_width(op.shape, len(matrix), name)
-        return project(op, mean, matrix)
-    X = as_array(X, name, keep_half=True)
-    _check_width(X.shape, len(matrix), name)
-    return _project_dense(X, mean, matrix)
-
-
-@jax.jit
-def _project_dense(X: Array, mean: Array, matrix: Array) -> Array:
-    rows = X.reshape(-1, X.shape[-1]).astype(working_dtype(X.dtype, matrix.dtype))
-    Z = project(Dense(rows), mean, matrix).reshape(*X.shape[:-1], matrix.shape[1])
-    return Z.astype(X.dtype) if X.dtype.itemsize < 4 and Z.dtype.kind != "c" else Z
-
-
-def _check_width(shape: tuple[int, ...], width: int, name: str) -> None:
-    if shape[-1:] != (width,):
-        raise ValueError(f"{name} must have {width} columns, as in the fit, got shape {shape}")
+def _std_and_noise(mean: Array, spread: Array, unbias: Array) -> tuple[Array, Array]:
+    spacing = eps(mean.dtype) * jnp.abs(lax.stop_gradient(mean))
+    std = jnp.where(spread <= spacing, 0, spread * unbias)
+    return std, spacing + _ARITHMETIC * eps(mean.dtype) * std

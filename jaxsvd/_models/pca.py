@@ -8,14 +8,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsvd._core.centering import scale
-from jaxsvd._core.conversion import to_operator
 from jaxsvd._core.inputs import Matrix, check_count
 from jaxsvd._core.operators import Operator, Stored
 from jaxsvd._core.precision import adjoint, column_norms, reciprocal, times
 from jaxsvd._core.results import pytree, warn_unless_converged
 from jaxsvd._linalg.leading import Settings, as_settings
 from jaxsvd._linalg.svd import truncated_svd
-from jaxsvd._models.moments import as_sample_weights, moments, project, transform
+from jaxsvd._models.moments import Condensed, as_sample_weights, moments
+from jaxsvd._models.projection import project, transform
+from jaxsvd._models.summary import as_data
 
 
 @pytree
@@ -35,7 +36,7 @@ class PCAResult:
     std: Array
     """(d,): what each column is divided by; ones without standardizing and for a constant."""
     scores: Array
-    """(n, k): the transformed training rows."""
+    """(n, k): the transformed training rows; (0, k) for a `Summary`, which holds none."""
     converged: Array
     """Whether the SVD met its tolerance."""
     num_iters: Array
@@ -47,9 +48,7 @@ class PCAResult:
 
     def inverse_transform(self, Z: Matrix) -> Array:
         """The rows that have these scores, ``(Z @ components) * std + mean``."""
-        origin = jnp.zeros_like(self.components[:, 0])
-        X = transform(Z, origin, times(self.components, self.std), "Z")
-        return X + jnp.broadcast_to(self.mean.astype(X.dtype), X.shape)
+        return transform(Z, None, times(self.components, self.std), "Z", offset=self.mean)
 
 
 @jax.jit
@@ -61,14 +60,17 @@ def _loadings(components: Array, std: Array) -> Array:
 def _pca(
     op: Operator, k: int, center: bool, standardize: bool, weights: Array | None, settings: Settings
 ) -> PCAResult:
-    data, mean, spread, dof, weight_unit = moments(op, weights, center)
+    view = moments(op, weights, center)
+    data, mean, spread, dof = view.data, view.mean, view.std, view.dof
     std = jnp.ones_like(spread)
     if standardize:
         std = jnp.where(spread == 0, 1, spread)
         data = scale(data, columns=reciprocal(spread))
     fit = truncated_svd(data, k, settings)
 
-    if weights is None:
+    if isinstance(op, Condensed):
+        scores = fit.U[:0]
+    elif weights is None:
         scores = times(fit.U, fit.S)
     else:
         # Rows of weight 0 get scores too, with the mean standing in for what is not finite.
@@ -77,7 +79,7 @@ def _pca(
         scores = project(op, mean, _loadings(fit.Vh, std))
     deviations = fit.S / jnp.sqrt(dof)
     ratio = (deviations * reciprocal(column_norms((spread / std)[:, None]))) ** 2
-    singular_values = fit.S * jnp.sqrt(weight_unit)
+    singular_values = fit.S * jnp.sqrt(view.weight_unit)
     return PCAResult(
         fit.Vh,
         deviations**2,
@@ -109,7 +111,8 @@ def pca(
     every unit vector, to find the column variances.
 
     Args:
-        X: A dense or sparse matrix or an operator, (n, d), with a sample in each row.
+        X: A dense or sparse matrix or an operator, (n, d), with a sample in each row; or a
+            `Summary` of one.
         k: How many components, from 1 to ``min(n, d)``.
         center: Whether to subtract the column means.
         standardize: Whether to divide by the column standard deviations.
@@ -123,7 +126,7 @@ def pca(
         >>> print(fit.components, fit.explained_variance.round(4), fit.transform([5, 1]))
         [[1. 0.]] [4.] [3.]
     """
-    op = to_operator(X, "X")
+    (op,) = as_data(weights, X=X)
     k = check_count(k, "k", high=min(op.shape))
     weights = as_sample_weights(weights, op)
     settings = as_settings(op, key=key, tol=tol, max_iters=max_iters)

@@ -1,0 +1,244 @@
+"""Moments gathered a batch at a time, for data that does not fit in memory.
+
+A summary holds a square root of the covariance, never the covariance, whose rounding would hide
+the directions of small variance. The models then treat that root's rows as the data.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array, lax
+from jax.experimental.sparse import BCSR
+
+from jaxsvd._core.centering import drop_rows, split_column_moments
+from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.gram import gram
+from jaxsvd._core.inputs import (
+    Matrix,
+    as_matrix,
+    as_weights,
+    check_count,
+    check_matrix_shape,
+    is_sparse,
+    is_traced,
+    working_dtype,
+)
+from jaxsvd._core.operators import Dense, Operator
+from jaxsvd._core.precision import eps, inner, magnitude, real_dtype, reciprocal, times
+from jaxsvd._core.results import pytree, static
+from jaxsvd._linalg.orthogonal import orthonormal_range
+from jaxsvd._models.moments import Condensed, column_lengths, safe_sqrt
+
+_BATCH_ENTRIES = 2**22
+
+
+@pytree
+class Summary:
+    """The mean and covariance of some rows, in O(d^2) memory. Build one with `summarize`."""
+
+    mean: Array
+    """(d,). For two views, the columns of X come first."""
+    count: Array
+    """How many rows have weight, as a float."""
+    total_weight: Array
+    """The sum of the weights."""
+    _root: Array  # root^H root is the weighted mean of the centred outer products.
+    _residue: Array  # What rounding cut off the mean.
+    _noise: Array  # What rounding has added to each column of the root.
+    _dof: Array  # 1 - sum(w^2) / sum(w)^2.
+    _widths: tuple[int, ...] = static()
+
+    @property
+    def covariance(self) -> Array:
+        """(d, d), built on each use, as ``numpy.cov`` gives it for real data."""
+        return times(gram(self._root), 1 / self._dof)
+
+    def merge(self, other: "Summary") -> "Summary":
+        """The summary of both sets of rows, at a cost of O(d^3)."""
+        if not isinstance(other, Summary):
+            raise TypeError(f"other must be a Summary, got {type(other).__name__}; call summarize")
+        if (other._widths, other.mean.dtype) != (self._widths, self.mean.dtype):
+            raise ValueError(
+                f"other must have {self._widths} columns of {self.mean.dtype}, "
+                f"got {other._widths} of {other.mean.dtype}"
+            )
+        return _merge(self, other)
+
+
+def _square_root(A: Array) -> tuple[Array, Array]:
+    """A square R with ``R^H R = A^H A``, at any rank, and its columns' rounding errors."""
+    n, d = A.shape
+    if n <= d:
+        R = jnp.pad(A, ((0, d - n), (0, 0)))
+    else:
+        R = inner(orthonormal_range(times(A, 1 / magnitude(A, axis=0))), A)
+    return R, 4 * eps(A.dtype) * column_lengths(lax.stop_gradient(R))
+
+
+@functools.partial(jax.jit, static_argnames="widths")
+def _of_batch(views: list[Array], weights: Array | None, widths: tuple[int, ...]) -> Summary:
+    dtype = working_dtype(*(X.dtype for X in views))
+    op: Operator = Dense(jnp.concatenate([X.astype(dtype) for X in views], axis=1))
+    if weights is None:
+        given, shares = jnp.ones(op.shape[0], real_dtype(dtype)), None
+    else:
+        given, op = weights, drop_rows(op, weights)
+        shares = jnp.where((weights == 0).all(), 1, weights / magnitude(weights))
+    mean, residue, _ = split_column_moments(op, shares, True)
+    shares = given * reciprocal(given.sum())
+    root, noise = _square_root(
+        times(op._dense() - mean[None] - residue[None], safe_sqrt(shares)[:, None])
+    )
+    count = jnp.count_nonzero(given).astype(shares.dtype)
+    dof = jnp.sum(shares * (1 - shares))
+    return Summary(mean, count, given.sum(), root, residue, noise, dof, widths)
+
+
+@jax.jit
+def _merge(first: Summary, second: Summary) -> Summary:
+    # The mean moves from the heavier part's, by a step that is small beside the spread.
+    swap = second.total_weight > first.total_weight
+    A, B = (
+        jax.tree.map(functools.partial(jnp.where, swap), *pair)
+        for pair in ((second, first), (first, second))
+    )
+    total = A.total_weight + B.total_weight
+    a, b = A.total_weight * reciprocal(total), B.total_weight * reciprocal(total)
+    gap = (B.mean - A.mean) + (B._residue - A._residue)
+    step = A._residue + times(gap, b)
+    mean = A.mean + step
+
+    parts = (A._root, a), (B._root, b), (gap[None], a * b)
+    root, noise = _square_root(jnp.concatenate([times(R, safe_sqrt(w)) for R, w in parts]))
+    noises = lax.stop_gradient(jnp.stack([noise, A._noise * a**0.5, B._noise * b**0.5]))
+    dof = a * a * A._dof + b * b * B._dof + 2 * a * b
+    residue = lax.stop_gradient(step - (mean - A.mean))
+    count = A.count + B.count
+    return Summary(mean, count, total, root, residue, column_lengths(noises), dof, A._widths)
+
+
+def _sliceable(X: Matrix, name: str) -> Any:
+    """X in a form whose row ranges can be read, without reading any."""
+    if scipy.sparse.issparse(X):
+        X = X.tocsr()
+    elif isinstance(X, BCSR):
+        X = X.to_bcoo()
+    elif hasattr(X, "iloc") or not hasattr(X, "shape") or isinstance(X, Operator):
+        X = X.to_numpy() if hasattr(X, "to_numpy") else as_matrix(X, name)
+    check_matrix_shape(X.shape, name)
+    return X
+
+
+def _read(X: Any, rows: slice, name: str) -> Array:
+    batch = X[rows]
+    return as_matrix(batch.todense() if is_sparse(batch) else batch, name)
+
+
+def _starts(n: int, size: int, progress: bool) -> Iterator[int]:
+    if not progress:
+        yield from range(0, n, size)
+        return
+    try:
+        from tqdm.auto import tqdm
+    except ImportError as error:
+        raise ImportError("progress=True needs tqdm; install jaxsvd[progress]") from error
+    with tqdm(total=n, unit="row", unit_scale=True) as bar:
+        for start in range(0, n, size):
+            yield start
+            bar.update(min(size, n - start))
+
+
+def summarize(
+    X: Matrix,
+    Y: Matrix = None,
+    *,
+    weights: Any = None,
+    batch_size: int | None = None,
+    progress: bool = False,
+) -> Summary:
+    """The moments of the rows, which `pca`, `whitening`, `cca` and `pls` take in place of data.
+
+    The rows are read a batch at a time, so X may be a memory-mapped array far larger than memory.
+    Summaries of different rows combine with `Summary.merge`. A fit from a summary is that of all
+    its rows, to rounding, however they were split. The cost is O(n d^2), and memory is a few
+    batches and O(d^2 log n). First derivatives are exact; second ones need batches of full rank.
+
+    Args:
+        X: (n, d): a dense or sparse matrix, or any object with a ``shape`` whose ``X[a:b]`` gives
+            rows, such as an HDF5 data set. A sparse matrix is made dense a batch at a time.
+        Y: A second view of the same rows, for ``cca(summary)`` and ``pls(summary)``.
+        weights: One non-negative weight a row, as in `pca`. They may all be 0.
+        batch_size: Rows to read at a time; by default about four million entries.
+        progress: Whether to show a progress bar, which needs ``tqdm``.
+
+    Example:
+        >>> import jaxsvd
+        >>> summary = jaxsvd.summarize([[0, 1], [2, 1]]).merge(jaxsvd.summarize([[4, 1]]))
+        >>> print(summary.mean, jaxsvd.pca(summary, 1).explained_variance.round(4))
+        [2. 1.] [4.]
+    """
+    views = {
+        name: _sliceable(A, name)
+        for name, A in (("X", X), ("Y", Y))
+        if name == "X" or Y is not None
+    }
+    n, widths = views["X"].shape[0], tuple(A.shape[1] for A in views.values())
+    if Y is not None and views["Y"].shape[0] != n:
+        shapes = " and ".join(str(A.shape) for A in views.values())
+        raise ValueError(f"X and Y must have the same rows, got shapes {shapes}")
+    if weights is not None:
+        weights = weights if isinstance(weights, jax.Array) else np.asanyarray(weights)
+        if weights.shape != (n,):
+            raise ValueError(
+                f"weights must have one entry a row, shape {(n,)}, got {weights.shape}"
+            )
+    if batch_size is None:
+        batch_size = max(_BATCH_ENTRIES // sum(widths), 2 * sum(widths))
+    size = check_count(batch_size, "batch_size")
+
+    # Merging equals, like the carries of a binary counter, keeps rounding from piling up.
+    pending: list[Summary] = []
+    for index, start in enumerate(_starts(n, size, progress), 1):
+        rows = slice(start, min(start + size, n))
+        batch = [_read(A, rows, name) for name, A in views.items()]
+        dtype = working_dtype(*(A.dtype for A in batch))
+        part = None if weights is None else as_weights(weights[rows], batch[0].shape[:1], dtype)
+        # Waiting for the last batch keeps the reader from running ahead and filling memory.
+        jax.block_until_ready(pending[-1:])
+        pending.append(_of_batch(batch, part, widths))
+        while len(pending) > index.bit_count():
+            pending.append(_merge(pending.pop(), pending.pop()))
+    return functools.reduce(_merge, reversed(pending))
+
+
+@jax.jit
+def _condensed(summary: Summary) -> list[Condensed]:
+    s, edges = summary, np.cumsum((0, *summary._widths))
+    return [
+        Condensed(s._root[:, a:b], s.mean[a:b], s._noise[a:b], s._dof, s.count, s.total_weight)
+        for a, b in itertools.pairwise(edges)
+    ]
+
+
+def as_data(weights: Any, **views: Matrix) -> list[Operator]:
+    """The named views as operators. A summary of them all may stand in the place of the first."""
+    summary, *others = views.values()
+    if not isinstance(summary, Summary):
+        return [to_operator(A, name) for name, A in views.items()]
+    if weights is not None or any(other is not None for other in others):
+        name = "Y" if weights is None else "weights"
+        raise ValueError(f"{name} must be None when X is a Summary; pass {name} to summarize")
+    if len(summary._widths) != len(views):
+        raise ValueError(
+            f"X summarizes views of {summary._widths} columns, but this takes {len(views)}; "
+            f"use summarize({', '.join(views)})"
+        )
+    if not is_traced(summary.count) and (count := int(summary.count)) < 2:
+        raise ValueError(f"a covariance needs at least 2 rows of positive weight, got {count}")
+    return list(_condensed(summary))

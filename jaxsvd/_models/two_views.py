@@ -1,0 +1,95 @@
+"""What CCA and PLS share: two views of the same rows, and a fitted pair of projections."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.inputs import Matrix, as_weights, check_count, working_dtype
+from jaxsvd._core.operators import Dense, Operator, Stored
+from jaxsvd._core.precision import adjoint, nan_unless, reciprocal, times
+from jaxsvd._core.results import pytree
+from jaxsvd._linalg.factors import phases
+from jaxsvd._models.moments import as_sample_weights, moments
+from jaxsvd._models.projection import cast, transform
+from jaxsvd._models.summary import as_data
+
+
+@pytree
+class TwoViewFit:
+    """Pairs of variates, ``(X - x_mean) @ x_components^H`` and the same for Y."""
+
+    x_components: Array
+    """(k, p), in the units of X."""
+    y_components: Array
+    """(k, q). In each row the first entry within 1% of the largest is real and positive."""
+    x_mean: Array
+    """(p,)."""
+    y_mean: Array
+    """(q,)."""
+    converged: Array
+    """Whether the input was finite and the SVD met its tolerance."""
+    num_iters: Array
+    """The SVD's iterations."""
+
+    def transform_x(self, X: Matrix) -> Array:
+        """The (n, k) variates of dense or sparse rows of the first view."""
+        return transform(X, self.x_mean, adjoint(self.x_components), "X")
+
+    def transform_y(self, Y: Matrix) -> Array:
+        """The (n, k) variates of dense or sparse rows of the second view."""
+        return transform(Y, self.y_mean, adjoint(self.y_components), "Y")
+
+    def score(self, X: Matrix, Y: Matrix, *, weights: Any = None) -> Array:
+        """(k,): the Pearson correlation of each pair of variates on these rows; 0 for a constant.
+
+        For complex data it is the real part.
+        """
+        X, Y = to_operator(X, "X"), to_operator(Y, "Y")
+        _check_rows(X, Y)
+        A, B = self.transform_x(X), self.transform_y(Y)
+        return _pearson(A, B, as_sample_weights(weights, Dense(A)))
+
+
+@jax.jit
+def _pearson(A: Array, B: Array, weights: Array | None) -> Array:
+    dtype = working_dtype(A.dtype, B.dtype)
+    weights = as_weights(weights, A.shape[:1], dtype)
+    x, y = (moments(Dense(Z.astype(dtype)), weights, True) for Z in (A, B))
+    A, B = (times(view.data._dense(), reciprocal(view.std)) for view in (x, y))
+    return jnp.sum((A.conj() * B).real, axis=0) / x.dof
+
+
+def _check_rows(X: Operator, Y: Operator) -> None:
+    if X.shape[0] != Y.shape[0]:
+        raise ValueError(f"X and Y must have the same rows, got shapes {X.shape} and {Y.shape}")
+
+
+def _cast(op: Operator, dtype: Any, name: str) -> Operator:
+    if op.dtype == dtype:
+        return op
+    if not isinstance(op, Stored):
+        raise TypeError(
+            f"{name} must be an operator of {dtype}, as the other view is, got {op.dtype}"
+        )
+    return cast(op, dtype)
+
+
+def as_views(X: Matrix, Y: Matrix, k: Any, weights: Any) -> tuple[Operator, Operator, int, Any]:
+    """Check two views, and bring them to one type. ``k=None`` becomes ``min(p, q)``."""
+    X, Y = as_data(weights, X=X, Y=Y)
+    _check_rows(X, Y)
+    if X.dtype != Y.dtype:
+        dtype = working_dtype(X.dtype, Y.dtype)
+        X, Y = _cast(X, dtype, "X"), _cast(Y, dtype, "Y")
+    most = min(X.shape[1], Y.shape[1])
+    k = most if k is None else check_count(k, "k", high=most)
+    return X, Y, k, as_sample_weights(weights, X)
+
+
+def as_components(A: Array, B: Array, valid: Array) -> tuple[Array, Array]:
+    """The columns of A and B as rows, each pair with the sign that B's column decides."""
+    phase = phases(B.conj())[:, None]
+    return nan_unless(valid, times(adjoint(A), phase)), nan_unless(valid, times(adjoint(B), phase))
