@@ -82,7 +82,8 @@ def trace(report):
     for name, (op, factors, methods) in inputs.items():
         others = peers.trace_estimators(op.shape[0], 64, methods)
         for method in methods:
-            ours = seconds(functools.partial(jaxsvd.estimate_trace, op, key=KEY, method=method))
+            call = functools.partial(jaxsvd.estimate_trace, op, key=KEY, method=method)
+            ours = seconds(call, budget=1.5)
             times = [
                 seconds(functools.partial(others[library, method], KEY, *factors), at_least=2)
                 for library in ("matfree", "traceax")
@@ -127,7 +128,8 @@ def dimension(report):
         *("Input", "jaxsvd", "RMS error", "Products", "matfree", "RMS error"),
         *("Probes x steps", "Ratio"),
     )
-    inputs = {f"{s}, 4000 x 4000": dense(4000, 4000, s) for s in ("flat", "1/sqrt(i)", "1/i")}
+    inputs = {f"{s}, 4000 x 4000": dense(4000, 4000, s) for s in ("flat", "1/sqrt(i)")}
+    inputs["1/i, 3000 x 1500"] = dense(3000, 1500, "1/i")
     inputs["rank 100, 10000 x 2000"] = dense(10_000, 2000, "rank 100")
     A = counts(20_000, 2000, 1_000_000)
     squares = np.linalg.eigvalsh((A.T @ A).toarray().astype(np.float64))[::-1]
@@ -141,9 +143,9 @@ def dimension(report):
         mine = seconds(functools.partial(ours, key=KEY), budget=0.2)
         start = time.perf_counter()
         found = [wait(theirs(keys[0]))]
-        # A call of many seconds is timed once, and its error is that of one key.
+        # A very long call is timed once, compilation included, and its error is that of one key.
         other = time.perf_counter() - start
-        if other < 10:
+        if other < 8:
             other = seconds(functools.partial(theirs, KEY), budget=0.2, at_least=1)
             found += [theirs(key) for key in keys[1:] if other < 0.5]
         report.row(

@@ -124,7 +124,7 @@ def norm_calls(A, exact, error):
     def reaches(call):
         return abs(float(call()) / exact - 1) <= error
 
-    for num_iters in np.unique(np.geomspace(1, 300, 25).astype(int)):
+    for num_iters in (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 40, 80, 160):
         call = functools.partial(power_norm, rows, columns, jnp.asarray(start), num_iters)
         if reaches(call):
             calls["optax"] = call

@@ -87,7 +87,7 @@ def plot(log, checks, path):
         if name != "loss":
             ax.plot(steps[list(checks)], [c[name] for c in checks.values()], "k.", label="exact")
         ax.set(title=title, xlabel="Step")
-    axes[1].legend(frameon=False)
+    axes[-1].legend(frameon=False)
     figure.savefig(path, dpi=80)
 
 

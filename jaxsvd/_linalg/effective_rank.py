@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxsvd._core.conversion import to_operator
 from jaxsvd._core.inputs import Matrix, as_key
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Operator, Product, Scaled
 from jaxsvd._core.precision import abs2, magnitude, reciprocal, times
 from jaxsvd._core.results import warn_unless_converged
@@ -53,6 +54,7 @@ def _stable_rank(op: Operator, key: Array, tol: Any, settings: Settings, budget:
     return _ratio(total, (norm * unit) ** 2, 2 * settings.tol, tol, products=2)
 
 
+@on_any_mesh
 def estimate_stable_rank(
     A: Matrix,
     *,
@@ -106,6 +108,7 @@ def _intrinsic_dim(
     return _ratio(total, largest_singular_value(op, settings, known), settings.tol, tol)
 
 
+@on_any_mesh
 def estimate_intrinsic_dim(
     A: Matrix,
     *,

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxsvd._core.control import replace_if
 from jaxsvd._core.conversion import to_operator
 from jaxsvd._core.inputs import Matrix, as_array, check_count
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import inner, nan_unless, times
 from jaxsvd._core.results import Unpacks, pytree
@@ -56,6 +57,7 @@ def _largest_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 _spectral_norm = jax.jit(largest_singular_value)
 
 
+@on_any_mesh
 def spectral_norm(
     A: Matrix,
     *,
@@ -118,6 +120,7 @@ def _power_steps(op: Operator, v: Array, num_iters: int) -> NormStepResult:
     )
 
 
+@on_any_mesh
 def spectral_norm_step(A: Matrix, v: Any, *, num_iters: int = 1) -> NormStepResult:
     """Power steps from v, to track the norm of a matrix that changes slowly, as in training.
 

@@ -58,7 +58,7 @@ def _largest(e: Array, count: Array, unit: Array) -> Array:
 def lanczos_norm(op: Operator, settings: Settings) -> Array:
     """The norm of a tall operator within ``tol``, or NaN. Not differentiable."""
     d, real = op.shape[1], real_dtype(op.dtype)
-    # Under any spectrum the polynomials grow fast enough to end within about 10 / sqrt(tol) steps.
+    # Any spectrum ends within about 10 / sqrt(tol) steps, or within about d.
     room = _CHUNK * -(-min(default_max_iters(op), 2**16) // _CHUNK)
     last = jnp.minimum(settings.max_iters, room)
 

@@ -11,6 +11,7 @@ from jax.custom_derivatives import zero_from_primal
 
 from jaxsvd._core.conversion import to_operator
 from jaxsvd._core.inputs import Matrix, as_key, check_count
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import (
     adjoint,
@@ -94,14 +95,15 @@ class _Tally(NamedTuple):
         )
 
 
-def _block(budget: int) -> int:
-    return 16 if budget >= 512 else 8
+def _block(op: Operator, budget: int) -> int:
+    """Narrow enough for a round of deflation to fit in the budget, and in the short side."""
+    return 16 if budget >= 512 and op.shape[1] >= 128 else 8
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def _sampled(op: Operator, seed: Array, tol: Any, budget: int) -> tuple[Estimate, Deflation, Array]:
     """The estimate for a tall operator, what was deflated, and the depth of the quadrature."""
-    op, d, b, real = op._frozen(), op.shape[1], _block(budget), real_dtype(op.dtype)
+    op, d, b, real = op._frozen(), op.shape[1], _block(op, budget), real_dtype(op.dtype)
     known = deflate(op, seed, tol, b, budget // (2 * PRODUCTS_A_ROUND * b))
     rest, spent = Restricted(op, known.basis), known.rounds * PRODUCTS_A_ROUND
     allowed, dimension = (budget // b - spent) // 2, (d - known.size).astype(real)
@@ -136,7 +138,8 @@ def _sampled(op: Operator, seed: Array, tol: Any, budget: int) -> tuple[Estimate
         useful &= True if tol is None else error > tol * value
         return (tally.batches == 0) | affordable & useful
 
-    empty = _Tally(*[jnp.zeros((), real)] * 3, jnp.int32(0), jnp.int32(0))
+    zero, none = jnp.zeros((), real), jnp.int32(0)
+    empty = _Tally(zero, zero, zero, none, none)
     tally = lax.while_loop(unfinished, add_batch, empty)
     value, error, _ = outcome(tally)
     iters = spent + 2 * tally.steps
@@ -148,7 +151,7 @@ def _sampled(op: Operator, seed: Array, tol: Any, budget: int) -> tuple[Estimate
 def _sampled_jvp(budget: int, primals: Any, tangents: Any) -> tuple[Any, Any]:
     op, seed, tol = primals
     result = estimate, known, depth = _sampled(op, seed, tol, budget)
-    probes = signs(reseed(seed, 0), (op.shape[1], _block(budget)), op.dtype)
+    probes = signs(reseed(seed, 0), (op.shape[1], _block(op, budget)), op.dtype)
     L, R = polar_probes(op, probes, lax.stop_gradient(known), 4 * depth + 16)
     slope = jnp.sum(L.conj() * directional(lambda op: op._matmat(R), op, tangents[0])).real
     still = zero_from_primal(result, symbolic_zeros=True)
@@ -177,6 +180,7 @@ def as_budget(num_matvecs: Any, tol: Any, default: int) -> int:
     return check_count(num_matvecs, "num_matvecs", low=16, high=MOST_MATVECS)
 
 
+@on_any_mesh
 def estimate_nuclear_norm(
     A: Matrix, *, key: Array, num_matvecs: int | None = None, tol: float | Array | None = None
 ) -> Estimate:
@@ -184,8 +188,8 @@ def estimate_nuclear_norm(
 
     Block Krylov steps take out the top of the spectrum while that pays. Stochastic Lanczos
     quadrature sums the rest, between an upper and a lower rule, and ``stderr`` includes half their
-    distance, so it bounds the quadrature's bias. Products are in blocks of 16, and memory is a few
-    such blocks and at most 512 deflated vectors on the short side. A small matrix is solved
+    distance, so it bounds the quadrature's bias. Products are in blocks of 8 or 16, and memory is
+    a few such blocks and at most 512 deflated vectors on the short side. A small matrix is solved
     directly. Non-finite input gives NaN.
 
     The derivative is an estimate of the exact one, ``U V^H``, and ``stderr`` does not cover it.

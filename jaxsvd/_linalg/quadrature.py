@@ -53,9 +53,9 @@ def quadrature(
         alpha, beta = ((x[None] / unit) ** 2 for x in (chains.alpha, chains.beta))
         gauss = squares + alpha * state.ratio
         radau, term = gauss + beta, alpha * state.weight
-        bounds = (lower + (widths * (term / pivot)).sum(axis=0) for pivot in (radau, gauss))
+        below, above = (lower + (widths * (term / pivot)).sum(axis=0) for pivot in (radau, gauss))
         return _State(
-            Bracket(*bounds, steps + 1), chains, gauss / radau, term / radau * (beta / radau)
+            Bracket(below, above, steps + 1), chains, gauss / radau, term / radau * (beta / radau)
         )
 
     chains = start_chains(op, X)

@@ -33,7 +33,7 @@ class Estimate(Unpacks):
     _unpacks = ("value", "stderr")
 
 
-def conclude(value: Array, stderr: Array, tol: Scalar | None, iters: Any, matvecs: Any) -> Estimate:
+def conclude(value: Array, stderr: Array, tol: Any, iters: Any, matvecs: Any) -> Estimate:
     """An estimate with its flag; NaN if the value is not finite."""
     finite, stderr = jnp.isfinite(value), lax.stop_gradient(stderr)
     converged = finite if tol is None else finite & (stderr <= tol * jnp.abs(value))

@@ -78,10 +78,10 @@ def optimal_rank(
     if not is_traced(S) and (smallest := np.asarray(S).min()) < 0:
         raise ValueError(f"S must be non-negative, got {smallest}; pass singular values")
     if noise_std is not None:
-        noise_std = as_nonnegative(noise_std, "noise_std", S.dtype)
-    elif S.size < short:
+        return _count_above(S, as_nonnegative(noise_std, "noise_std", S.dtype), short, long)
+    if S.size < short:
         raise ValueError(
             f"S has {S.size} of the {short} singular values, so its median does not show the "
             "noise; pass them all, or give noise_std"
         )
-    return _count_above(S, noise_std, short, long)
+    return _count_above(S, None, short, long)

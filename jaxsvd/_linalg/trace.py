@@ -11,7 +11,8 @@ from jax.custom_derivatives import zero_from_primal
 
 from jaxsvd._core.control import replace_if
 from jaxsvd._core.conversion import to_operator
-from jaxsvd._core.inputs import Matrix, Scalar, as_key, check_choice, check_count
+from jaxsvd._core.inputs import Matrix, as_key, check_choice, check_count
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Adjoint, Conjugate, Operator, Stored
 from jaxsvd._core.precision import adjoint, eps, real_dtype, reciprocal, times
 from jaxsvd._core.results import warn_unless_converged
@@ -26,7 +27,7 @@ from jaxsvd._linalg.sampling import (
     room,
     signs,
 )
-from jaxsvd._linalg.xtrace import Batch, dots, plain_batch, xnystrace, xtrace
+from jaxsvd._linalg.xtrace import Batch, dots, plain_batch, widest_block, xnystrace, xtrace
 
 METHODS = ("xtrace", "xnystrace", "hutchinson")
 _BATCH = 64
@@ -69,7 +70,7 @@ def _sample(op: Operator, seed: Array, budget: int, method: str) -> tuple[Batch,
         return xtrace(op, seed, budget // 2)[0], 2, budget // 2 * 2
     if method == "xnystrace":
         return xnystrace(op, seed, budget), 1, budget
-    count = -(-budget // _BATCH)
+    count = -(-budget // widest_block(op, _BATCH))
     shape = op.shape[0], budget // count
     forms = _forms(op, lambda i: signs(reseed(seed, i), shape, op.dtype), count)
     return plain_batch(forms), count, forms.size
@@ -101,7 +102,7 @@ def _merge(old: Batch, new: Batch) -> Batch:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
-def _to_tolerance(op: Operator, seed: Array, tol: Scalar, budget: int, method: str) -> Estimate:
+def _to_tolerance(op: Operator, seed: Array, tol: Array, budget: int, method: str) -> Estimate:
     """Batches until the error is small. Each XTrace batch works on what earlier ones left."""
     op, n, k = op._frozen(), op.shape[0], _BATCH // 2
     # Past n products, sampling would cost more than the exact answer.
@@ -176,6 +177,7 @@ def check_square(op: Operator, reason: str) -> None:
         raise ValueError(f"A must be square{reason}, got shape {op.shape}")
 
 
+@on_any_mesh
 def estimate_trace(
     A: Matrix,
     *,

@@ -63,6 +63,28 @@ def dots(X: Array, Y: Array) -> Array:
     return jnp.sum(X.conj() * Y, axis=0)
 
 
+def widest_block(op: Operator, k: int) -> int:
+    """How many of k vectors to multiply at once.
+
+    On CPU, the temporaries of a wide block of long vectors cost more to map into memory than to
+    compute. An operator of that size is not a dense array, which would gain from width.
+    """
+    return min(k, 16) if op.shape[0] >= 2**15 and jax.default_backend() == "cpu" else k
+
+
+def _image(op: Operator, X: Array) -> Array:
+    k = X.shape[1]
+    width = widest_block(op, k)
+    if width == k or k % width:
+        return op._matmat(X)
+
+    def overwrite(i: Array, X: Array) -> Array:
+        Y = op._matmat(lax.dynamic_slice_in_dim(X, i * width, width, axis=1))
+        return lax.dynamic_update_slice_in_dim(X, Y, i * width, axis=1)
+
+    return lax.fori_loop(0, k // width, overwrite, X)
+
+
 def _probes(seed: Array, op: Operator, k: int) -> Array:
     """Columns of squared length n, with the identity as their covariance."""
     n = op.shape[0]
@@ -126,7 +148,7 @@ def xtrace(op: Operator, seed: Array, k: int, basis: Array | None = None) -> tup
     The subspace is (n, k), and zero if there is none. It avoids the rows of ``basis``.
     """
     n, probes = op.shape[0], _probes(seed, op, k)
-    Y = op._matmat(probes)
+    Y = _image(op, probes)
     fixed = lax.stop_gradient(Y)
     unit = magnitude(fixed)
     plain = times(dots(probes, Y), 1 / unit)
@@ -140,7 +162,7 @@ def xtrace(op: Operator, seed: Array, k: int, basis: Array | None = None) -> tup
     deflate = overlap > 0.25 * energy * (energy + n * abs2(level))
     Q = jnp.where(deflate, times(fixed, 1 / unit), signs(reseed(seed, 1), (n, k), op.dtype))
     Q = update_if(deflate, lambda Q: orthonormalize(Q, basis=basis), Q)
-    Z = op._matmat(Q)
+    Z = _image(op, Q)
 
     def by_deflation() -> Batch:
         R, T, H = (times(inner(*pair), 1 / unit) for pair in ((Q, Y), (Z, probes), (Q, Z)))
@@ -154,7 +176,7 @@ def xtrace(op: Operator, seed: Array, k: int, basis: Array | None = None) -> tup
 def xnystrace(op: Operator, seed: Array, k: int) -> Batch:
     """The estimate from one product with k vectors. Its derivative is Hutchinson's."""
     n, probes = op.shape[0], _probes(seed, op, k)
-    Y = op._matmat(probes)
+    Y = _image(op, probes)
     unit = magnitude(Y)
     Y = times(Y, 1 / unit)
     plain, Y = plain_batch(dots(probes, Y)), lax.stop_gradient(Y)

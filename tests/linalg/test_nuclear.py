@@ -105,3 +105,10 @@ def test_a_small_matrix_is_exact_with_two_derivatives_at_a_tie():
     A = with_spectrum((4, 7), [2, 2, 1, 0.5], 0, np.complex128)
     assert_close(estimate_nuclear_norm(A, key=KEY).value, 5.5, 1e-12)
     check_derivatives(lambda A: estimate_nuclear_norm(A, key=KEY).value, A, order=2)
+
+
+def test_a_tall_operator_whose_short_side_is_nearly_all_deflated():
+    for spectrum in "steep", "slow", "flat":
+        A = with_spectrum((6000, 50), spectrum, 0, np.float32)
+        value, stderr = estimate_nuclear_norm(hidden(A), key=KEY)
+        assert abs(float(value) - exact(A)) <= 3 * float(stderr) <= 0.03 * exact(A)

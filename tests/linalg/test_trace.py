@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxsvd import ConvergenceWarning, as_operator, estimate_trace, hessian_operator
+from jaxsvd import ConvergenceWarning, as_operator, estimate_trace, from_matvec, hessian_operator
 from tests.linalg.estimates import EIGENVALUES, KEY, assert_honest, hidden, over_keys, symmetric
 from tests.matrices import FORMATS, assert_close, gaussian, no_compilation, scales, seeds, wide
 
@@ -141,3 +141,12 @@ def test_a_small_hessian_of_a_pytree_is_exact_and_twice_differentiable():
 def test_mistakes_are_named(A, options, message):
     with pytest.raises(ValueError, match=message):
         estimate_trace(A, key=KEY, **options)
+
+
+@pytest.mark.parametrize("method", ["xtrace", "hutchinson"])
+def test_long_vectors_in_narrow_blocks(method):
+    diagonal = 1 / jnp.arange(1, 2**15 + 1, dtype=jnp.float32)
+    op = from_matvec(lambda x: diagonal * (x + jnp.roll(x, 1)), diagonal)
+    result = estimate_trace(op, key=KEY, method=method)
+    assert abs(result.value - diagonal.sum()) <= 3 * result.stderr <= 0.6
+    assert result.num_matvecs == 64
