@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._core.inputs import Matrix, as_key, check_count
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import magnitude, reciprocal, times
 from jaxsvd._core.results import pytree, warn_unless_converged
@@ -79,6 +80,7 @@ def _cocluster(
     return result, negative
 
 
+@on_any_mesh
 def cocluster(
     X: Matrix,
     num_clusters: int,

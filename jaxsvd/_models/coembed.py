@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxsvd._core.conversion import to_operator
 from jaxsvd._core.inputs import Matrix, check_count, is_traced
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Operator, Scaled, Stored, Updated
 from jaxsvd._core.precision import eps, magnitude, nan_unless, times
 from jaxsvd._core.results import Unpacks, pytree, warn_unless_converged
@@ -99,6 +100,7 @@ def embed(op: Operator, k: int, settings: Settings) -> tuple[CoembedResult, Arra
     return embedding, negative.sum()
 
 
+@on_any_mesh
 def coembed(
     X: Matrix,
     k: int,

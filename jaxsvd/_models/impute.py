@@ -18,6 +18,7 @@ from jaxsvd._core.inputs import (
     is_traced,
     working_dtype,
 )
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.observed import Observed, as_observed, entries, entrywise
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import (
@@ -34,28 +35,10 @@ from jaxsvd._core.results import pytree, warn_unless_converged
 from jaxsvd._core.sparse_layout import take
 from jaxsvd._linalg.factors import phases
 from jaxsvd._linalg.leading import Settings, as_settings
-from jaxsvd._linalg.noise import reseed
+from jaxsvd._linalg.orthogonal import orthonormalize
 from jaxsvd._linalg.svd import truncated_svd
-from jaxsvd._models.soft_impute import Completion, soft_impute, squared_error
-
-# Close together where noisy data has its best value, and far apart where only exact data goes.
-_SHRINKAGES = (
-    0.85,
-    0.7,
-    0.55,
-    0.42,
-    0.32,
-    0.24,
-    0.18,
-    0.13,
-    0.09,
-    0.06,
-    0.035,
-    0.015,
-    5e-3,
-    1e-3,
-    1e-4,
-)
+from jaxsvd._models.shrinkage import choose_shrinkage
+from jaxsvd._models.soft_impute import Completion, soft_impute
 
 
 @pytree
@@ -80,8 +63,9 @@ class ImputeResult:
     """Whether the final fit met its tolerance."""
     num_iters: Array
     """The iterations of the final fit."""
-    _data: Observed
     _centered: Array
+    _informed: Array  # (n,): whether a row has entries, or means to fall back on.
+    _data: Observed
 
     def filled(self) -> Array:
         """The dense (n, d) matrix of the observed entries, with the model's in the gaps."""
@@ -95,6 +79,7 @@ class ImputeResult:
         n, d = self._data.mask.shape
         return _predict(self, _as_index(rows, "rows", n), _as_index(cols, "cols", d))
 
+    @on_any_mesh
     def transform(self, new_rows: Matrix, *, observed: Any = None) -> Array:
         """New rows, (m, d) or (d,), with their gaps filled as in `impute` and without refitting.
 
@@ -115,7 +100,7 @@ class ImputeResult:
 
 
 def _as_index(index: Any, name: str, size: int) -> Any:
-    index = index if is_traced(index) else np.asarray(index)
+    index = jnp.asarray(index) if is_traced(index) else np.asarray(index)
     if index.size and index.dtype.kind not in "iu":
         raise TypeError(f"{name} must be integers, got {index.dtype}; use numpy.nonzero on a mask")
     if not is_traced(index) and index.size and not -size <= index.min() <= index.max() < size:
@@ -123,22 +108,17 @@ def _as_index(index: Any, name: str, size: int) -> Any:
     return index.astype(np.int32)
 
 
-def _scores(fit: ImputeResult, scores: Array, data: Observed) -> Array:
-    """NaN for a row of which nothing is known, unless there are means to fall back on."""
-    return nan_unless(fit._centered | (data.counts()[0] > 0), scores)
-
-
 @jax.jit
 def _filled(fit: ImputeResult) -> Array:
-    scores = _scores(fit, times(fit.U, fit.S), fit._data)
+    scores = nan_unless(fit._informed, times(fit.U, fit.S))
     return fit._data.fill(matmul(scores, fit.Vh) + fit.mean[None, :])
 
 
 @jax.jit
 def _predict(fit: ImputeResult, rows: Array, cols: Array) -> Array:
     rows, cols = jnp.broadcast_arrays(rows, cols)
-    scores = jnp.take(_scores(fit, times(fit.U, fit.S), fit._data), rows, axis=0)
-    return jnp.sum(scores * jnp.take(fit.Vh.T, cols, axis=0), axis=-1) + jnp.take(fit.mean, cols)
+    terms = times(jnp.take(fit.U, rows, axis=0), fit.S) * jnp.take(fit.Vh.T, cols, axis=0)
+    return nan_unless(jnp.take(fit._informed, rows), terms.sum(axis=-1) + jnp.take(fit.mean, cols))
 
 
 @jax.jit
@@ -162,7 +142,8 @@ def _transform(fit: ImputeResult, data: Observed) -> Array:
     scores = jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(grams), True), right[..., None])
     estimate = matmul(scores[..., 0], adjoint(B)) + mean[None, :]
     # Added rather than multiplied, NaN stays out of the other entries' derivatives.
-    return data.fill(estimate + _scores(fit, jnp.zeros_like(right[:, :1]), data))
+    blank = nan_unless(fit._centered | (data.counts()[0] > 0), jnp.zeros_like(right[:, :1]))
+    return data.fill(estimate + blank)
 
 
 @jax.custom_jvp
@@ -187,37 +168,10 @@ def _column_means(data: Observed) -> Array:
     return rough + average(data.map(lambda x, i, j: x - take(rough, j)))
 
 
-def _choose(data: Observed, Z: Completion, top: Array) -> tuple[Array, Completion]:
-    """The shrinkage that best predicts a tenth of the entries from the rest, and its fit."""
-
-    def held_out(i: Array, j: Array) -> Array:
-        # A hash of the position splits every format alike, whatever the key.
-        return reseed(reseed(np.uint32(1), i), j) < 2**32 // 10
-
-    test, train = data.subset(held_out), data.subset(lambda i, j: ~held_out(i, j))
-    grid = jnp.array((1, *_SHRINKAGES), top.dtype)
-
-    def lower(state: tuple) -> tuple:
-        step, last_gain, Z, (least, *best) = state
-        Z, _, _ = soft_impute(train, Z, top * grid[step - 1], top * grid[step], 3e-3, 20)
-        error = squared_error(test, Z)
-        pick = functools.partial(jnp.where, error <= least)
-        last_gain = jnp.where(error <= 0.998 * least, step, last_gain)
-        return step + 1, last_gain, Z, jax.tree.map(pick, (error, step, Z), (least, *best))
-
-    def promising(state: tuple) -> Array:
-        step, last_gain, *_ = state
-        return (step < grid.size) & (step <= last_gain + 2)
-
-    start = jnp.int32(1), jnp.int32(0), Z, (squared_error(test, Z), jnp.int32(0), Z)
-    _, step, Z = lax.while_loop(promising, lower, start)[-1]
-    return grid[step], Z
-
-
 @functools.partial(jax.jit, static_argnames=("k", "center"))
 def _impute(
     data: Observed, k: int, center: bool, options: tuple, init: Completion | None, first: Settings
-) -> tuple[Array, ...]:
+) -> Any:
     data, (shrinkage, tol, max_iters) = _no_derivative((data, options))
     init = lax.stop_gradient(init)
     finite = jnp.isfinite(entries(data.values)).all()
@@ -228,11 +182,15 @@ def _impute(
     data = data.map(lambda x, i, j: times(x, 1 / unit))
 
     U, S, Vh = truncated_svd(data.values, k, first)
-    Z, top, previous = Completion(U, jnp.zeros_like(S), adjoint(Vh)), S[0], jnp.ones_like(S[0])
+    Z, top = Completion(U, jnp.zeros_like(S), adjoint(Vh)), S[0]
     if shrinkage is None:
         # The training entries are nine tenths of all, and so is their top singular value.
-        shrinkage, Z = _choose(data, Z, 0.9 * top)
+        shrinkage, Z = choose_shrinkage(data, Z, 0.9 * top)
         previous = shrinkage
+    else:
+        # From zero, the first step of soft-impute is the SVD that is already at hand.
+        previous = jnp.maximum(shrinkage, 0.2)
+        Z = Z._replace(S=jnp.maximum(S - previous * top, 0))
     if init is not None:
         init = init._replace(S=init.S / unit)
         usable = jnp.isfinite(sum(abs2(x).sum() for x in init))
@@ -243,11 +201,13 @@ def _impute(
         data, Z, previous * top, threshold, tol, max_iters
     )
 
+    U, V = orthonormalize(U), orthonormalize(V)
     S, phase = jnp.where(16 * eps(S.dtype) * jnp.maximum(S[0], top) < S, S, 0), phases(V)
     model = times(U, phase), S * unit, adjoint(times(V, phase))
     mean = nan_unless(data.counts()[1] > 0, mean)
     floats = (nan_unless(finite, x) for x in (*model, mean, shrinkage, threshold * unit))
-    return *floats, jnp.sum(S > 0, dtype=jnp.int32), converged & finite, num_iters
+    flags = jnp.bool_(center), center | (data.counts()[0] > 0)
+    return *floats, jnp.sum(S > 0, dtype=jnp.int32), converged & finite, num_iters, *flags
 
 
 def _as_init(init: Any, data: Observed, k: int) -> Completion | None:
@@ -261,6 +221,7 @@ def _as_init(init: Any, data: Observed, k: int) -> Completion | None:
     return Completion(init.U, init.S, adjoint(init.Vh))
 
 
+@on_any_mesh
 def impute(
     X: Matrix,
     k: int,
@@ -316,4 +277,4 @@ def impute(
     # Only the top value must be accurate, and it converges first; the rest is a start.
     first = as_settings(data.values, key=key, tol=3e-3)
     fields = _impute(data, k, bool(center), options, _as_init(init, data, k), first)
-    return warn_unless_converged(ImputeResult(*fields, data, jnp.bool_(center)), "impute")
+    return warn_unless_converged(ImputeResult(*fields, data), "impute")

@@ -22,6 +22,7 @@ class _Lloyd(NamedTuple):
 
 
 def _uniform(seed: Any, size: int, like: Array) -> Array:
+    # In columns of three, the noise is uniform on [-1, 1].
     return noise(seed, (3, size), like.dtype)[0] / 2 + 0.5
 
 

@@ -121,7 +121,7 @@ def refine_in_blocks(A: Stored, B: Stored, p: Array, limits: Limits) -> Refined:
         # The iteration is not monotone, and from a weak start it can hesitate before it takes off.
         stalls = jnp.where(value > best_value + limits.tol * jnp.abs(value), 0, stalls + 1)
         best = jnp.where(value > best_value, p, best)
-        stalls = jnp.where(jnp.sum(q != p) <= limits.tol * p.size, _PATIENCE, stalls)
+        stalls = jnp.where(jnp.mean(q != p, dtype=A.dtype) <= limits.tol, _PATIENCE, stalls)
         return q, best, jnp.maximum(value, best_value), stalls, num_iters + 1
 
     start = p, p, jnp.array(-jnp.inf, A.dtype), jnp.int32(0), jnp.int32(0)

@@ -19,6 +19,8 @@ from jaxsvd._core.inputs import (
     is_traced,
     working_dtype,
 )
+from jaxsvd._core.meshes import on_any_mesh
+from jaxsvd._core.observed import entries
 from jaxsvd._core.operators import Dense, Stored
 from jaxsvd._core.precision import magnitude, matmul, nan_unless, times
 from jaxsvd._core.results import pytree, warn_unless_converged
@@ -127,10 +129,9 @@ def _cost(A: Stored, B: Stored, p: Array) -> Array:
 
 
 def _inspect(op: Stored) -> tuple[Stored, Array, Array]:
-    """The graph with weights of order one (or none), whether it is finite, and if it is directed."""
+    """The graph with weights of order one, whether it is finite, and whether it is directed."""
     op = lax.stop_gradient(op)
-    strengths = op._column_sums(lambda x, i, j: jnp.abs(x))
-    finite, unit = jnp.isfinite(strengths).all(), magnitude(strengths)
+    finite, unit = jnp.isfinite(entries(op)).all(), magnitude(entries(op))
     op = op._map(lambda x, i, j: jnp.where(finite, x / unit, 0))
     probes = noise(np.uint32(1), (op.shape[0], 8), op.dtype)
     forward, backward = op._matmat(probes), op._rmatmat(probes)
@@ -179,6 +180,7 @@ def _as_permutation(init: Any, n: int) -> Any:
     return init.astype(np.int32)
 
 
+@on_any_mesh
 def match_graphs(
     A: Matrix,
     B: Matrix,
@@ -199,9 +201,9 @@ def match_graphs(
     ``W[i, j] = sum(U[:, i]) sum(V[:, j]) / ((a[i] - b[j])**2 + eta**2)``; it stands far more noise.
 
     Without k it takes O(n**3) time and O(n**2) memory. With k, a step takes O(n * entries) time and
-    no n x n array is made of sparse input. Assignments are solved by SciPy, on the host. ``cost`` is
-    differentiable at the fixed permutation. Non-finite input gives -1 and NaN; so does a directed
-    graph under ``jit``, which otherwise raises.
+    no n x n array is made of sparse input. Assignments are solved by SciPy, on the host. ``cost``
+    is differentiable at the fixed permutation. Non-finite input gives -1 and NaN; so does a
+    directed graph under ``jit``, which otherwise raises.
 
     Args:
         A, B: Symmetric (n, n) adjacency matrices, dense or sparse. Weights may be negative. A
@@ -228,7 +230,7 @@ def match_graphs(
     if B.shape != A.shape:
         raise ValueError(
             f"A and B must have as many nodes, got {n} and {B.shape[0]}; pad the smaller with "
-            f"{abs(n - B.shape[0])} rows and columns of zeros, whose partners are the unmatched nodes"
+            f"{abs(n - B.shape[0])} rows and columns of zeros, whose partners are then unmatched"
         )
     options = _Options(
         check_choice(method, "method", ("grampa", "umeyama")),
@@ -237,8 +239,8 @@ def match_graphs(
         check_choice(embedding, "embedding", ("adjacency", "diffusion")),
     )
     init = None if init is None else _as_permutation(init, n)
-    tol = as_nonnegative(1e-3 if tol is None else tol, "tol", working_dtype(A.dtype, B.dtype))
-    result, directed = _match(A, B, options, init, Limits(tol, as_max_iters(max_iters, 200)))
+    gain = as_nonnegative(1e-3 if tol is None else tol, "tol", working_dtype(A.dtype, B.dtype))
+    result, directed = _match(A, B, options, init, Limits(gain, as_max_iters(max_iters, 200)))
     if not is_traced(directed) and np.any(directed):
         name = "AB"[np.argmax(np.asarray(directed))]
         raise ValueError(

@@ -2,12 +2,13 @@
 
 Soft-impute fills the gaps in Y from Z, which gives a sparse matrix plus a low-rank one, and lowers
 that matrix's singular values by the threshold. The step finds the rank and the directions that are
-missing, but if a share p of the entries is known it covers only about p of the way. So each one is
-followed by a few conjugate gradient steps on the factors of ``Z = A B^H``, where the penalty is
+missing, but if a share p of the entries is known it covers only about p of the way. So between them
+come a few conjugate gradient steps on the factors of ``Z = A B^H``, where the penalty is
 ``threshold * (|A|**2 + |B|**2) / 2`` and every row and column is scaled by its own p. Both kinds of
 step lower the objective, and they have the same fixed points.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -15,15 +16,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._core.observed import Observed, entries
-from jaxsvd._core.operators import Updated
+from jaxsvd._core.operators import Dense, Updated
 from jaxsvd._core.precision import abs2, adjoint, eps, inner, matmul, reciprocal, times
+from jaxsvd._linalg.dense_spectra import singular_pairs
 from jaxsvd._linalg.orthogonal import orthonormalize
 
 Pair = tuple[Array, Array]
 
-_GRADIENT_STEPS = 6
+_MOST_STEPS = 16
 # A small threshold alone pulls only weakly towards a low rank, so it is reached from larger ones.
-_DESCENT = 0.3
+_LOWERING = 0.2
 
 
 class Completion(NamedTuple):
@@ -42,24 +44,46 @@ class _Progress(NamedTuple):
     num_iters: Array
 
 
+class _Descent(NamedTuple):
+    factors: Pair
+    move: Pair
+    downhill: Pair
+    slope: Array
+    fall: Array
+    stalled: Array
+    steps: Array
+
+
 def _dot(x: Any, y: Any) -> Array:
     """The real inner product of two arrays, or of two pairs of them."""
-    return sum(jax.tree.leaves(jax.tree.map(lambda a, b: jnp.sum((a.conj() * b).real), x, y)))
+    terms = jax.tree.map(lambda a, b: jnp.sum((a.conj() * b).real), x, y)
+    return functools.reduce(jnp.add, jax.tree.leaves(terms))
 
 
-def _threshold_step(data: Observed, A: Array, B: Array, U: Array, level: Array) -> tuple:
-    """Soft-impute from ``A B^H``, on the span that one power step takes U to."""
+def _is_narrow(data: Observed, k: int) -> bool:
+    """Whether the filled matrix's exact SVD costs no more than a few products with k vectors."""
+    return isinstance(data.mask, Dense) and min(data.mask.shape) <= 6 * k
+
+
+def _filled_svd(data: Observed, A: Array, B: Array, U: Array) -> Completion:
+    """The SVD of Y filled from ``A B^H``: exact, or on the span that a power step takes U to."""
+    if _is_narrow(data, k := A.shape[1]):
+        W, tall = data.fill(matmul(A, adjoint(B))), len(A) >= len(B)
+        W = jnp.nan_to_num(W if tall else adjoint(W))
+        S, V = singular_pairs(W, k, jnp.array(eps(W.dtype) ** 0.5, A.real.dtype), jnp.bool_(True))
+        S, V = S[:k], V[:, :k]
+        U = matmul(W, times(V, reciprocal(S, eps(S.dtype) * S[0])))
+        return Completion(U, S, V) if tall else Completion(V, S, U)
     filled = Updated(data.residual(A, B), A, adjoint(B))
     V = orthonormalize(filled._rmatmat(U))
     W = filled._matmat(V)
     U = orthonormalize(W)
     P, S, Qh = jnp.linalg.svd(jnp.nan_to_num(inner(U, W)))
-    Z = Completion(matmul(U, P), jnp.maximum(S - level, 0), matmul(V, adjoint(Qh)))
-    return Z, jnp.where(level >= S, S, 0).max()
+    return Completion(matmul(U, P), S, matmul(V, adjoint(Qh)))
 
 
 def _step_length(c1: Array, c2: Array, c3: Array, c4: Array) -> Pair:
-    """The t >= 0 that minimizes ``c1 t + c2 t**2 + c3 t**3 + c4 t**4``, and that minimum."""
+    """The t >= 0 that minimizes ``c1 t + c2 t**2 + c3 t**3 + c4 t**4``, and how far it falls."""
 
     def change(t: Array) -> Array:
         return t * (c1 + t * (c2 + t * (c3 + t * c4)))
@@ -69,16 +93,16 @@ def _step_length(c1: Array, c2: Array, c3: Array, c4: Array) -> Pair:
     for spacing in (1 / 2, 1 / 64):
         grid = t * 2 ** (spacing * jnp.arange(-32, 32, dtype=t.dtype))
         t = grid[jnp.nanargmin(change(grid))]
-    return jnp.where(change(t) < 0, t, 0), jnp.where(change(t) < 0, change(t), 0)
+    return jnp.where(change(t) < 0, t, 0), jnp.where(change(t) < 0, -change(t), 0)
 
 
 def _gradient_steps(
-    data: Observed, shares: Pair, factors: Pair, level: Array
+    data: Observed, shares: Pair, factors: Pair, level: Array, negligible: Array
 ) -> tuple[Pair, Array]:
     """Preconditioned Polak-Ribiere steps with exact line searches, and the objective's fall."""
 
-    def step(state: tuple[Pair, Pair, Pair, Array], _: None) -> tuple[tuple, Array]:
-        (A, B), direction, last_downhill, last_slope = state
+    def step(state: _Descent) -> _Descent:
+        A, B = state.factors
         R = data.residual(A, B)
         downhill = R._matmat(B) - times(A, level), R._rmatmat(A) - times(B, level)
         scaled = tuple(
@@ -86,24 +110,25 @@ def _gradient_steps(
             for G, share, other in zip(downhill, shares, (B, A), strict=True)
         )
         slope = _dot(scaled, downhill)
-        memory = jnp.maximum(slope - _dot(scaled, last_downhill), 0) * reciprocal(last_slope)
-        dA, dB = direction = jax.tree.map(lambda x, y: x + times(y, memory), scaled, direction)
+        memory = jnp.maximum(slope - _dot(scaled, state.downhill), 0) * reciprocal(state.slope)
+        dA, dB = move = jax.tree.map(lambda x, y: x + times(y, memory), scaled, state.move)
 
         first = entries(data.sample(jnp.hstack([dA, A]), jnp.hstack([B, dB])))
         second = entries(data.sample(dA, dB))
-        t, change = _step_length(
-            -_dot(direction, downhill),
-            (_dot(first, first) + level * _dot(direction, direction)) / 2
-            - _dot(entries(R), second),
+        t, fall = _step_length(
+            -_dot(move, downhill),
+            (_dot(first, first) + level * _dot(move, move)) / 2 - _dot(entries(R), second),
             _dot(first, second),
             _dot(second, second) / 2,
         )
-        return ((A + times(dA, t), B + times(dB, t)), direction, downhill, slope), change
+        factors, total = (A + times(dA, t), B + times(dB, t)), state.fall + fall
+        stalled = (fall <= total / 20) | (fall <= negligible) | (state.steps >= _MOST_STEPS - 1)
+        return _Descent(factors, move, downhill, slope, total, stalled, state.steps + 1)
 
-    zeros = jax.tree.map(jnp.zeros_like, factors)
-    start = factors, zeros, zeros, jnp.zeros_like(level)
-    (factors, *_), changes = lax.scan(step, start, length=_GRADIENT_STEPS)
-    return factors, -changes.sum()
+    zeros, zero = jax.tree.map(jnp.zeros_like, factors), jnp.zeros_like(level)
+    start = _Descent(factors, zeros, zeros, zero, zero, jnp.bool_(False), jnp.int32(0))
+    end = lax.while_loop(lambda state: ~state.stalled, step, start)
+    return end.factors, end.fall
 
 
 def squared_error(data: Observed, Z: Completion) -> Array:
@@ -122,22 +147,24 @@ def soft_impute(
     (n, d), (in_rows, in_columns) = data.mask.shape, data.counts()
     shares = in_rows / d, in_columns / n
     rounding = (16 * eps(Z.S.dtype)) ** 2 * abs2(entries(data.values)).sum()
-    floor = 1e-3 * previous
+    floor = 1e-4 * previous
 
     def iterate(state: _Progress) -> _Progress:
-        level = _DESCENT * state.level
+        level = _LOWERING * state.level
         level = jnp.where(level > jnp.maximum(threshold, floor), level, threshold)
         (U, S, V), root = state.Z, jnp.sqrt(state.Z.S)
-        (A, B), fall = _gradient_steps(data, shares, (times(U, root), times(V, root)), level)
-        Z, waiting = _threshold_step(data, A, B, jnp.where(S[None, :] > 0, A, U), level)
+        allowed = tol * (squared_error(data, state.Z) / 2 + level * S.sum()) + rounding
+        factors = times(U, root), times(V, root)
+        (A, B), fall = _gradient_steps(data, shares, factors, level, allowed / 4)
+        Z = _filled_svd(data, A, B, jnp.where(S[None, :] > 0, A, U))
+        waiting = jnp.where(level >= Z.S, Z.S, 0).max()
+        Z = Z._replace(S=jnp.maximum(Z.S - level, 0))
 
-        objective = abs2(entries(data.residual(A, B))).sum() / 2 + level * Z.S.sum()
         entering = jnp.sum(jnp.where(S == 0, Z.S, 0) ** 2)
-        rising = jnp.maximum(9 * waiting - 8 * state.waiting - level, 0) * (waiting > 0).astype(
-            S.dtype
-        )
-        allowed = tol * objective + rounding
-        converged = (level == threshold) & (fall + entering + rising**2 <= allowed)
+        # Power steps underestimate a waiting value, so it must stay below if it keeps its pace.
+        ahead = waiting + (0 if _is_narrow(data, S.size) else 8) * (waiting - state.waiting)
+        entering += jnp.maximum(ahead - level, 0) ** 2
+        converged = (level == threshold) & (fall + entering <= allowed)
         return _Progress(Z, level, waiting, converged, state.num_iters + 1)
 
     start = _Progress(Z, previous, jnp.zeros_like(previous), jnp.bool_(False), jnp.int32(0))

@@ -1,0 +1,159 @@
+"""Pictures of spectra and co-clusters. They need matplotlib: ``pip install jaxsvd[plot]``."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsvd import CoclusterResult, CoembedResult, Operator, optimal_rank
+from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.inputs import Matrix, as_array, check_count
+
+try:
+    import matplotlib.pyplot as plt
+    from matplotlib.axes import Axes
+    from matplotlib.colors import PowerNorm
+    from matplotlib.ticker import MaxNLocator
+except ImportError as error:
+    raise ImportError("jaxsvd.plot needs matplotlib; pip install 'jaxsvd[plot]'") from error
+
+__all__ = ["coclusters", "coembedding", "spectrum"]
+
+_MARK = "tab:red"
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return plt.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def spectrum(
+    S: Any,
+    shape: tuple[int, int] | None = None,
+    *,
+    noise_std: float | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Singular values against their number, with the effective rank marked.
+
+    With ``shape``, the mark is `optimal_rank`, which needs all the values or else ``noise_std``.
+    Without, it is the stable rank of the values shown, ``sum(S**2) / S[0]**2``. An axis is
+    logarithmic where it spans more than a factor of 100.
+
+    Args:
+        S: Singular values, or a result that has them.
+        shape: The matrix's shape.
+        noise_std: The standard deviation of the noise in an entry, if it is known.
+        ax: Where to draw; a new figure by default. It is returned.
+    """
+    S = np.asarray(as_array(getattr(S, "singular_values", getattr(S, "S", S)), "S"))
+    if S.ndim != 1 or not S.size or S.dtype.kind == "c" or not np.all((S >= 0) & np.isfinite(S)):
+        raise ValueError(f"S must be a vector of singular values, such as svd(X, k).S, got {S!r}")
+    if shape is None and noise_std is not None:
+        raise ValueError(f"noise_std={noise_std} needs the matrix's shape; pass shape=X.shape")
+    S = np.sort(S)[::-1]
+    if shape is None:
+        rank = float(np.sum((S / (S[0] or 1)) ** 2))
+        place, label = rank, f"stable rank {rank:.1f}"
+    else:
+        rank = int(optimal_rank(S, shape, noise_std=noise_std))
+        place, label = rank + 0.5, f"optimal rank {rank}"
+
+    ax = _axes(ax)
+    ax.plot(np.arange(1, S.size + 1), S, marker="o", markersize=3, linewidth=1)
+    ax.axvline(place, color=_MARK, linestyle="--", linewidth=1, label=label)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if S.size > 100:
+        ax.set_xscale("log")
+    if 0 < np.median(S) < S[0] / 100:
+        ax.set_yscale("log", nonpositive="mask")
+    ax.set(xlabel="number", ylabel="singular value")
+    ax.legend(frameon=False)
+    return ax
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def _bin_sums(op: Operator, row_bins: Array, col_bins: Array, shape: tuple[int, int]) -> Array:
+    def column(number: Array) -> Array:
+        sums = op @ (col_bins == number).astype(op.dtype)
+        return jax.ops.segment_sum(sums.real, row_bins, shape[0])
+
+    return lax.map(column, jnp.arange(shape[1], dtype=jnp.int32), batch_size=16).T
+
+
+def coclusters(X: Matrix, fit: CoclusterResult, *, bins: int = 300, ax: Axes | None = None) -> Axes:
+    """X with its rows and columns in co-cluster order, and each co-cluster outlined.
+
+    A pixel is the mean of a run of rows and columns, found through products, so a sparse X is
+    never densified. Shade follows the square root, up to the 99th percentile of non-zero pixels.
+
+    Args:
+        X: The (n, d) matrix that was clustered, or another with the same rows and columns.
+        fit: The result of `cocluster`.
+        bins: The most pixels along each side.
+        ax: Where to draw; a new figure by default. It is returned.
+    """
+    if not isinstance(fit, CoclusterResult):
+        raise TypeError(f"fit must be a result of cocluster, got {type(fit).__name__}")
+    op, bins = to_operator(X, "X"), check_count(bins, "bins")
+    if op.shape != (fitted := fit.row_order.shape + fit.col_order.shape):
+        raise ValueError(f"X must have the shape that was clustered, {fitted}, got {op.shape}")
+    (n, d), shape = op.shape, (min(bins, op.shape[0]), min(bins, op.shape[1]))
+    row_bins, col_bins = (
+        (np.argsort(np.asarray(order)) * count // order.size).astype(np.int32)
+        for order, count in zip((fit.row_order, fit.col_order), shape, strict=True)
+    )
+    image = np.asarray(_bin_sums(op, row_bins, col_bins, shape))
+    image = image / np.outer(np.bincount(row_bins), np.bincount(col_bins))
+    darkest = np.quantile(image[image > 0], 0.99) if (image > 0).any() else 1
+
+    ax = _axes(ax)
+    norm = PowerNorm(0.5, vmin=0, vmax=darkest)
+    ax.imshow(image, cmap="Blues", norm=norm, extent=(0, d, n, 0), aspect="auto")
+    rows, cols = np.asarray(fit.row_labels), np.asarray(fit.col_labels)
+    for label in np.intersect1d(rows[rows >= 0], cols):
+        corner = np.sum(cols < label), np.sum(rows < label)
+        size = np.sum(cols == label), np.sum(rows == label)
+        ax.add_patch(plt.Rectangle(corner, *size, fill=False, edgecolor=_MARK, linewidth=0.8))
+    ax.set(xlabel="columns", ylabel="rows")
+    return ax
+
+
+def coembedding(fit: CoclusterResult | CoembedResult, *, ax: Axes | None = None) -> Axes:
+    """Rows as dots and columns as crosses, in the first two coordinates of their embedding.
+
+    A single coordinate is drawn against each point's place in its order. Empty rows and columns
+    are left out.
+
+    Args:
+        fit: The result of `coembed`, or of `cocluster`, whose clusters then give the colours.
+        ax: Where to draw; a new figure by default. It is returned.
+    """
+    embedding = fit.embedding if isinstance(fit, CoclusterResult) else fit
+    if not isinstance(embedding, CoembedResult):
+        raise TypeError(f"fit must be a result of coembed or cocluster, got {type(fit).__name__}")
+    labels: Any = (fit.row_labels, fit.col_labels) if isinstance(fit, CoclusterResult) else (0, 1)
+    palette = plt.get_cmap("tab10" if max(np.max(x) for x in labels) < 10 else "tab20")
+    degrees = embedding.row_degrees, embedding.col_degrees
+    flat = embedding.singular_values.size == 1
+
+    ax = _axes(ax)
+    sides = zip(embedding, degrees, labels, ("rows", "columns"), "o+", strict=True)
+    for side, degree, label, name, marker in sides:
+        present = np.asarray(degree) > 0
+        points = np.asarray(side)[present]
+        x = points[:, 0]
+        y = np.argsort(np.argsort(x)) / max(x.size - 1, 1) if flat else points[:, 1]
+        colours = palette(np.broadcast_to(label, present.shape)[present] % palette.N)
+        size = np.clip(8000 / max(x.size, 1), 4, 30)
+        ax.scatter(
+            x, y, s=size, c=colours, marker=marker, linewidths=0.6 * (marker == "+"), alpha=0.7
+        )
+        ax.plot(
+            [], [], marker, color="grey" if fit is not embedding else palette(label), label=name
+        )
+    ax.set(xlabel="coordinate 1", ylabel="place in order" if flat else "coordinate 2")
+    ax.legend(frameon=False)
+    return ax

@@ -1,0 +1,167 @@
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxsvd
+from tests.matrices import (
+    assert_close,
+    assert_signs_fixed,
+    check_derivatives,
+    gaussian,
+    no_compilation,
+    scales,
+    seeds,
+)
+
+nan, SHAPE, K = np.nan, (60, 20), 8
+
+
+def planted(seed=0, noise=0.3, dtype=np.float32):
+    """A matrix of rank 3, and a noisy copy with two fifths of its entries missing."""
+    truth = gaussian((SHAPE[0], 3), seed, dtype) @ gaussian((3, SHAPE[1]), seed + 1, dtype)
+    missing = np.random.default_rng(seed + 2).random(SHAPE) < 0.4
+    return truth, np.where(missing, nan, truth + noise * gaussian(SHAPE, seed + 3, dtype))
+
+
+def stored(X):
+    known = ~np.isnan(X)
+    return scipy.sparse.coo_array((X[known], np.nonzero(known)), X.shape)
+
+
+def by_dense_svds(X, shrinkage):
+    X = X.astype(np.promote_types(X.dtype, np.float64))
+    mean = np.nanmean(X, axis=0)
+    Z = np.where(np.isnan(X), 0, X - mean)
+    threshold = shrinkage * np.linalg.norm(Z, 2)
+    for _ in range(400):
+        U, S, Vh = np.linalg.svd(np.where(np.isnan(X), Z, X - mean), full_matrices=False)
+        Z = (U * np.maximum(S - threshold, 0)) @ Vh
+    return Z + mean, int(np.sum(threshold < S))
+
+
+def model(fit):
+    return fit.predict(*np.indices(SHAPE))
+
+
+@given(seeds, scales, st.sampled_from([0.2, 0.5, 0.95, 1.5]))
+def test_the_fit_is_soft_imputes_at_any_scale(seed, scale, shrinkage):
+    _, X = planted(seed)
+    expected, rank = by_dense_svds(X, shrinkage)
+    fit = jaxsvd.impute(X * np.float32(scale), K, shrinkage=shrinkage)
+    assert_close(model(fit), expected * scale, 2e-3)
+    assert fit.rank == rank
+    assert_signs_fixed(fit.Vh)
+    known = ~np.isnan(X)
+    np.testing.assert_array_equal(np.asarray(fit.filled())[known], X[known] * np.float32(scale))
+    assert_close(fit.transform(X * np.float32(scale)), fit.filled(), 2e-3)
+
+
+def test_complex_input_in_double_precision():
+    _, X = planted(dtype=np.complex128)
+    fit = jaxsvd.impute(X, K, shrinkage=0.2)
+    assert_close(model(fit), by_dense_svds(X, 0.2)[0], 1e-6)
+    assert_close(fit.transform(stored(X)), fit.filled(), 1e-6)
+
+
+def test_a_rank_one_matrix_is_completed():
+    X = np.array([[1, 2, 4], [2, 4, 8], [3, 6, nan]], np.float32)
+    fit = jaxsvd.impute(X, 1, shrinkage=0, center=False)
+    assert_close(fit.filled()[2], [3, 6, 12], 1e-4)
+    assert_close(fit.transform([4, nan, 16]), [4, 8, 16], 1e-4)
+    assert np.isnan(fit.transform([nan, nan, nan])).all()
+
+
+@given(seeds)
+def test_the_chosen_shrinkage_follows_the_noise(seed):
+    (truth, exact), (_, noisy) = planted(seed, noise=0), planted(seed, noise=1)
+    fits = [jaxsvd.impute(X, K) for X in (exact, noisy)]
+    errors = [np.std(np.asarray(fit.filled()) - truth) / truth.std() for fit in fits]
+    assert fits[0].shrinkage < fits[1].shrinkage
+    assert errors[0] < 0.15 and errors[1] < 0.75
+
+
+def test_sparse_input_agrees_and_its_stored_zeros_are_observed():
+    X = planted()[1].round()
+    dense, sparse = jaxsvd.impute(X, K), jaxsvd.impute(stored(X), K, key=jax.random.key(1))
+    assert (X == 0).any() and sparse.shrinkage == dense.shrinkage
+    assert_close(sparse.filled(), dense.filled(), 2e-3)
+
+
+def test_every_way_of_marking_gaps_agrees():
+    X = planted()[1].round()
+    known, expected = ~np.isnan(X), jaxsvd.impute(X, K, shrinkage=0.2).filled()
+    hidden = np.where(known, X, np.inf)
+    assert_close(jaxsvd.impute(hidden, K, observed=known, shrinkage=0.2).filled(), expected, 1e-6)
+    with jax.enable_x64(False):
+        for marked in (np.ma.array(hidden, mask=~known), pd.DataFrame(X).astype("Int64")):
+            assert_close(jaxsvd.impute(marked, K, shrinkage=0.2).filled(), expected, 1e-3)
+
+
+def test_a_large_mean_changes_nothing_else():
+    X = planted()[1]
+    shifted = jaxsvd.impute(X + np.float32(1e4), K, shrinkage=0.2)
+    assert_close(shifted.filled() - 1e4, jaxsvd.impute(X, K, shrinkage=0.2).filled(), 2e-3)
+
+
+def test_an_empty_column_is_nan_and_an_empty_row_gets_the_means():
+    X = planted()[1]
+    X[0], X[:, 0] = nan, nan
+    fit = jaxsvd.impute(X, K, shrinkage=0.2)
+    for filled in (fit.filled(), fit.transform(X), model(fit)):
+        assert np.isnan(filled[:, 0]).all() and np.isfinite(filled[:, 1:]).all()
+        assert_close(filled[0, 1:], np.nanmean(X[:, 1:], axis=0), 1e-5)
+    assert_close(fit.transform(np.ones(20))[0], 1, 0)
+
+
+def test_a_warm_start_is_shorter_and_compiles_once():
+    X = planted()[1]
+    cold = pickle.loads(pickle.dumps(jaxsvd.impute(X, K, shrinkage=0.05)))
+    warm = jaxsvd.impute(X, K, shrinkage=0.05, init=cold)
+    assert warm.num_iters < cold.num_iters
+    with no_compilation():
+        moved = jaxsvd.impute(X, K, shrinkage=0.3, init=warm, tol=1e-6)
+    assert_close(model(moved), by_dense_svds(X, 0.3)[0], 2e-3)
+
+
+def test_an_infinite_member_of_a_batch_fails_alone():
+    X = planted()[1]
+    batch = np.stack([X, X])
+    batch[1, 0, 0] = np.inf
+    fit = jax.jit(jax.vmap(lambda X: jaxsvd.impute(X, K, shrinkage=0.2)))(batch)
+    models = jax.vmap(model)(fit)
+    assert_close(models[0], by_dense_svds(X, 0.2)[0], 2e-3)
+    assert np.isnan(models[1]).all() and fit.converged.tolist() == [True, False]
+
+
+def test_only_transform_is_differentiable():
+    X = planted()[1]
+    fit = jaxsvd.impute(X, K, shrinkage=0.2)
+    rows = X[:4].astype(np.float64)
+    check_derivatives(lambda rows: jnp.sum(fit.transform(rows) ** 2), rows, order=2)
+    with pytest.raises(TypeError, match="impute cannot be differentiated"):
+        jax.grad(lambda X: jaxsvd.impute(X, K, shrinkage=0.2).filled().sum())(X)
+
+
+def test_mistakes_are_named():
+    X = planted()[1]
+    with pytest.warns(jaxsvd.ConvergenceWarning):
+        fit = jaxsvd.impute(X, K, shrinkage=0.01, max_iters=1)
+    for message, call in {
+        "must not store NaN": lambda: jaxsvd.impute(scipy.sparse.csr_array(X), K),
+        "observed must be None": lambda: jaxsvd.impute(stored(X), K, observed=X > 0),
+        "observed must have the shape": lambda: jaxsvd.impute(X, K, observed=X.T > 0),
+        "shrinkage must be finite and at least 0": lambda: jaxsvd.impute(X, K, shrinkage=-1),
+        "k must be between 1 and 20": lambda: jaxsvd.impute(X, 21),
+        "init must have the same shape": lambda: jaxsvd.impute(X, 2, init=fit),
+        "new_rows must have 20 columns": lambda: fit.transform(X.T),
+        "cols must index an axis of 20": lambda: fit.predict(0, 20),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            call()
