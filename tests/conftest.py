@@ -16,6 +16,8 @@ def strict_jax():
         jax.enable_x64(True),
         jax.numpy_dtype_promotion("strict"),
         jax.numpy_rank_promotion("raise"),
+        # For the tests' own products on a GPU. The library's are checked in test_accelerators.
+        jax.default_matmul_precision("highest"),
     ):
         yield
 
@@ -25,5 +27,5 @@ def as_if_on_gpu(monkeypatch):
     """Take the accelerator routes on any device."""
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     # This setting is part of jit's cache key, so no trace crosses into or out of the test.
-    with jax.default_matmul_precision("float32"):
+    with jax.default_matmul_precision("default"):
         yield

@@ -1,8 +1,12 @@
 """From any matrix to an operator."""
 
+import jax
+from jax.sharding import NamedSharding
+
 from jaxsvd._core.inputs import Matrix, as_matrix, check_matrix_shape, is_sparse
 from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.sparse_formats import from_sparse
+from jaxsvd._core.sparse_sharded import shard_rows
 
 
 def to_operator(A: Matrix, name: str) -> Operator:
@@ -17,7 +21,7 @@ def to_operator(A: Matrix, name: str) -> Operator:
     return Dense(as_matrix(A, name))
 
 
-def as_operator(A: Matrix) -> Operator:
+def as_operator(A: Matrix, *, sharding: NamedSharding | None = None) -> Operator:
     """Prepare a matrix once for many products or decompositions.
 
     A sparse matrix is sorted and packed by rows and by columns, in O(nnz) time and 12 to 40 bytes
@@ -26,6 +30,8 @@ def as_operator(A: Matrix) -> Operator:
 
     Args:
         A: An array, nested list, data frame, ``BCOO``, ``BCSR``, SciPy sparse matrix or operator.
+        sharding: Spreads the rows over a mesh, as ``NamedSharding(mesh, P("x"))``. Every process
+            must pass the same matrix, and a sparse one's indices must be concrete.
 
     Example:
         >>> import jaxsvd, scipy.sparse
@@ -33,4 +39,16 @@ def as_operator(A: Matrix) -> Operator:
         >>> print(op.shape, op @ [1, 1, 1], op.T @ [1, 1])
         (2, 3) [3. 3.] [1. 3. 2.]
     """
-    return to_operator(A, "A")
+    if sharding is None:
+        return to_operator(A, "A")
+    if (
+        not isinstance(sharding, NamedSharding)
+        or len(sharding.spec) == 0
+        or not sharding.spec[0]
+        or any(sharding.spec[1:])
+    ):
+        raise ValueError(f"sharding must be a NamedSharding that splits only rows, got {sharding}")
+    if not is_sparse(A):
+        return Dense(jax.device_put(as_matrix(A, "A"), sharding))
+    check_matrix_shape(A.shape, "A")
+    return shard_rows(A, sharding)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvd._core.inputs import as_array, is_sparse
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.precision import adjoint, hermitian_part, matmul, times
 from jaxsvd._core.results import pytree
 
@@ -80,6 +81,7 @@ class Operator(abc.ABC):
         """A flat vector of length ``shape[1]``, in the structure that the operator acts on."""
         return x
 
+    @on_any_mesh
     def __matmul__(self, X: Any) -> Any:
         if isinstance(X, Operator):
             if X.dtype != self.dtype:

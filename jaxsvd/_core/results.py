@@ -51,6 +51,6 @@ def warn_unless_converged(result: T, function: str, *, limit: str = "max_iters")
             f"{function} did not converge. If the result is NaN, the input is not finite; "
             f"otherwise raise {limit} or loosen tol.",
             ConvergenceWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return result

@@ -22,39 +22,49 @@ from jaxsvd._core.sparse_pattern import Pattern, padded, sort_pattern, wrap_on_h
 
 def from_sparse(A: Any, name: str) -> Sparse:
     """Prepare a two-dimensional BCOO, BCSR or SciPy sparse matrix."""
-    on_cpu, shape = jax.default_backend() == "cpu", A.shape
-    if not (scipy.sparse.issparse(A) or isinstance(A, BCOO | BCSR)):
-        raise TypeError(f"{name} must be a BCOO or BCSR matrix, got {type(A).__name__}")
+    A = _plain(A, name)
+    size = A.data.size
+    if size == 0:
+        return _from_scipy(scipy.sparse.csr_array(A.shape, dtype=_scipy_type(A.dtype)), 1, name)
+    if jax.default_backend() == "cpu" and not is_traced(A):
+        return _from_scipy(_canonical(_to_scipy(A)) if isinstance(A, BCOO) else A, size, name)
+    values, rows, columns = coordinates(A, name)
+    pattern = sort_pattern(rows, columns, A.shape)
+    return from_pattern(as_array(values, name), pattern, boolean=values.dtype == bool)
+
+
+def _plain(A: Any, name: str) -> Any:
+    """A canonical SciPy matrix, or a BCOO with one pair of indices for each value."""
     if scipy.sparse.issparse(A):
         A = _canonical(A)
+    elif not isinstance(A, BCOO | BCSR):
+        raise TypeError(f"{name} must be a BCOO or BCSR matrix, got {type(A).__name__}")
     elif A.n_batch or A.n_dense or isinstance(A, BCSR):
         A = A.to_bcoo() if isinstance(A, BCSR) else A
         A = A.update_layout(n_batch=0, n_dense=0, on_inefficient=None)
-    size = A.data.size
-    if max(2 * size, *shape) >= np.iinfo(np.int32).max:
-        raise ValueError(f"{name} is too large for 32-bit indices: {shape} with {size} entries")
+    if max(2 * A.data.size, *A.shape) >= np.iinfo(np.int32).max:
+        raise ValueError(
+            f"{name} is too large for 32-bit indices: {A.shape}, {A.data.size} entries"
+        )
+    return A
 
-    if size == 0:
-        return _from_scipy(scipy.sparse.csr_array(shape, dtype=_scipy_type(A.dtype)), 1, name)
+
+def coordinates(A: Any, name: str) -> tuple[Any, Any, Any]:
+    """The values, and int32 rows and columns that stay concrete under ``jit`` if they are."""
+    A = _plain(A, name)
     if scipy.sparse.issparse(A):
-        if on_cpu:
-            return _from_scipy(A, size, name)
         A = A.tocoo()
-        values, (rows, columns) = A.data, A.coords
-    elif on_cpu and not is_traced(A):
-        return _from_scipy(_canonical(_to_scipy(A)), size, name)
-    else:
-        indices = np.asarray(A.indices) if on_cpu and not is_traced(A.indices) else A.indices
-        values, (rows, columns) = A.data, indices.T
-    pattern = sort_pattern(rows.astype(np.int32), columns.astype(np.int32), shape)
-    return _from_pattern(as_array(values, name), pattern, boolean=values.dtype == bool)
+        return A.data, A.row.astype(np.int32), A.col.astype(np.int32)
+    with jax.ensure_compile_time_eval():
+        indices = A.indices.astype(np.int32)
+        return A.data, indices[:, 0], indices[:, 1]
 
 
 def from_rows(values: Array, columns: Array, d: int) -> Sparse:
     """The (n, d) matrix with a fixed number of entries a row, given as two (n, count) arrays."""
     rows = lax.broadcasted_iota(jnp.int32, columns.shape, 0)
     pattern = sort_pattern(rows.ravel(), columns.ravel(), (len(values), d))
-    return _from_pattern(values.ravel(), pattern, boolean=False)
+    return from_pattern(values.ravel(), pattern, boolean=False)
 
 
 def _canonical(A: Any) -> Any:
@@ -96,7 +106,8 @@ def _from_scipy(A: Any, size: int, name: str) -> Sparse:
 
 
 @functools.partial(jax.jit, static_argnames="boolean")
-def _from_pattern(values: Array, pattern: Pattern, boolean: bool) -> Sparse:
+def from_pattern(values: Array, pattern: Pattern, boolean: bool) -> Sparse:
+    """Add up the values of repeated positions, and pack."""
     n, d = pattern.row_pointers.size - 1, pattern.column_pointers.size - 1
     values = jnp.zeros_like(values).at[pattern.slots].add(values, mode="drop")
     if boolean:

@@ -26,7 +26,7 @@ class Pattern(NamedTuple):
 def sort_pattern(rows: Any, columns: Any, shape: tuple[int, int]) -> Pattern:
     """The pattern of coordinates that may repeat, be negative or lie out of range."""
     if jax.default_backend() == "cpu" and not is_traced(rows, columns):
-        return _sort_on_host(rows, columns, shape)
+        return sort_on_host(rows, columns, shape)
     return _sort_in_program(rows, columns, shape)
 
 
@@ -36,7 +36,7 @@ def _sort_in_program(rows: Array, columns: Array, shape: tuple[int, int]) -> Pat
     # XLA's comparison sort takes 50 times as long on CPU as SciPy's counting sort.
     on_host = functools.partial(
         jax.pure_callback,
-        functools.partial(_sort_on_host, shape=shape),
+        functools.partial(sort_on_host, shape=shape),
         jax.eval_shape(on_device, rows, columns),
         vmap_method="sequential",
     )
@@ -92,7 +92,8 @@ def _sort_on_device(rows: Array, columns: Array, shape: tuple[int, int]) -> Patt
     )
 
 
-def _sort_on_host(rows: Any, columns: Any, shape: tuple[int, int]) -> Pattern:
+def sort_on_host(rows: Any, columns: Any, shape: tuple[int, int]) -> Pattern:
+    """`sort_pattern` in NumPy and SciPy."""
     (n, d), size = shape, rows.size
     rows, columns = wrap_on_host(rows, columns, shape)
     places = slots = np.arange(size, dtype=np.int32)

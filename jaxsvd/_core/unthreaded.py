@@ -26,16 +26,18 @@ def lower_inverse(L: Array) -> Array:
     return panels.swapaxes(0, 1).reshape(k, -1)[:, :k]
 
 
-def small_svd(A: Array) -> tuple[Array, Array, Array]:
-    """The thin SVD of a finite matrix."""
+def small_svd(A: Array, *, serial: bool = True) -> tuple[Array, Array, Array]:
+    """The thin SVD of a finite matrix; ``serial`` if large products come before or after it."""
 
-    def by(algorithm: lax.linalg.SvdAlgorithm | None) -> tuple[Array, Array, Array]:
-        U, S, Vh = lax.linalg.svd(A, full_matrices=False, algorithm=algorithm)
-        return U, S, Vh
+    def default() -> tuple[Array, Array, Array]:
+        return lax.linalg.svd(A, full_matrices=False)
 
-    if not 32 < max(A.shape) <= 96:
-        return by(None)
-    # Divide and conquer makes threaded calls at these sizes; QR iteration does not.
-    return lax.platform_dependent(
-        cpu=lambda: by(lax.linalg.SvdAlgorithm.QR), default=lambda: by(None)
-    )
+    def by_qr() -> tuple[Array, Array, Array]:
+        return lax.linalg.svd(A, full_matrices=False, algorithm=lax.linalg.SvdAlgorithm.QR)
+
+    if max(A.shape) <= 32:
+        return default()
+    # On CPU, divide and conquer makes threaded calls at these sizes and QR iteration does not. On
+    # GPU the default is Jacobi's method, whose vectors are 1e-4 from orthogonal by size 256.
+    on_cpu = by_qr if serial and max(A.shape) <= 96 else default
+    return lax.platform_dependent(cpu=on_cpu, cuda=by_qr, default=default)

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._core.control import replace_if
 from jaxsvd._core.gram import gram
 from jaxsvd._core.precision import abs2, adjoint, eps, inner
+from jaxsvd._core.unthreaded import small_svd
 from jaxsvd._linalg.orthogonal import orthonormalize
 
 
@@ -75,10 +75,7 @@ def singular_pairs(A: Array, k: int, tol: Array, try_gram: Array) -> tuple[Array
 
     def by_svd() -> tuple[Array, Array]:
         R = inner(orthonormalize(A), A) if n > 1.5 * d else A
-        # The default on GPU is Jacobi's method, whose vectors lose orthogonality as d grows.
-        jacobi = jax.default_backend() == "gpu" and d > 32
-        algorithm = lax.linalg.SvdAlgorithm.QR if jacobi else None
-        _, S, Vh = lax.linalg.svd(R, full_matrices=False, algorithm=algorithm)
+        _, S, Vh = small_svd(R, serial=False)
         return S, adjoint(Vh)
 
     S, Q = replace_if(try_gram, by_gram, (jnp.zeros(d, A.real.dtype), jnp.zeros((d, d), A.dtype)))

@@ -15,6 +15,7 @@ from jax.custom_derivatives import zero_from_primal
 from jaxsvd._core.control import replace_if
 from jaxsvd._core.conversion import to_operator
 from jaxsvd._core.inputs import Matrix, check_choice, check_count
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import (
     abs2,
@@ -39,6 +40,7 @@ from jaxsvd._linalg.leading import (
     leading,
     warm_width,
 )
+from jaxsvd._linalg.orthogonal import project_out
 
 
 @pytree
@@ -81,12 +83,12 @@ def _core(op: Operator, settings: Settings, k: int, which: str) -> tuple[Array, 
 
 
 def _smooth(op: Operator, w: Array, norm: Array, V: Array, R: Array) -> tuple[Array, Array]:
-    R = times(R, 1 / norm)
-    KR = times(op._matmat(R) - times(R, w), 1 / norm)
-    length = jnp.sum(R.conj() * KR, axis=0).real * reciprocal(abs2(KR).sum(axis=0))
-    # A longer step would mix in close neighbours enough to spoil orthogonality.
+    # A short step outside the subspace leaves the vectors orthonormal.
+    P = project_out(V, times(R, 1 / norm))
+    KP = times(op._matmat(P) - times(P, w), 1 / norm)
+    length = jnp.sum(P.conj() * KP, axis=0).real * reciprocal(abs2(KP).sum(axis=0))
     length = jnp.clip(length, -2, 2)
-    return V - times(R, length), times(R - times(KR, length), norm)
+    return V - times(P, length), R - times(KP, length * norm)
 
 
 @functools.partial(_core.defjvp, symbolic_zeros=True)
@@ -120,6 +122,7 @@ def eigen_decomposition(op: Operator, k: int, which: str, settings: Settings) ->
     return EigshResult(w, V, spectrum.residuals, spectrum.converged, spectrum.num_iters)
 
 
+@on_any_mesh
 def eigsh(
     A: Matrix,
     k: int,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsvd._core.inputs import Matrix, check_count, working_dtype
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.precision import adjoint, eps, magnitude, matmul
 from jaxsvd._core.stack_inputs import as_stack
 from jaxsvd._core.stacks import identity_like, per_matrix, product, row_gram, squared_norm
@@ -74,6 +75,7 @@ def _newton_schulz(A: Array, num_iters: int) -> Array:
     return (X.mT if tall else X).astype(A.dtype)
 
 
+@on_any_mesh
 def newton_schulz(A: Matrix, *, num_iters: int = 5) -> Array:
     """An approximate polar factor at a fixed cost: the step of Muon-style optimizers.
 

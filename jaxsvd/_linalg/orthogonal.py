@@ -1,6 +1,6 @@
 """The one orthogonalization: Cholesky QR, repeated until it has worked."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +8,20 @@ from jax import Array, lax
 
 from jaxsvd._core.control import update_if
 from jaxsvd._core.operators import Dense
-from jaxsvd._core.precision import abs2, adjoint, eps, inner, magnitude, matmul, times
+from jaxsvd._core.precision import abs2, adjoint, eps, inner, magnitude, matmul, real_dtype, times
 from jaxsvd._core.unthreaded import lower_inverse
 from jaxsvd._linalg.noise import noise, reseed
 
 # A pass is final if its triangular factor, on unit columns, magnifies no column's square by more.
 _WELL_CONDITIONED = 4.0
 _MAX_PASSES = 16
+
+
+class _Pass(NamedTuple):
+    W: Array
+    shift: Array
+    passes: Array
+    done: Array
 
 
 def project_out(V: Array, X: Array) -> Array:
@@ -39,8 +46,8 @@ def orthonormalize(W: Array, seed: Any = 1, basis: Array | None = None) -> Array
         jitter = noise(reseed(seed, passes), (W.shape[0], W.shape[1]), W.dtype)
         return times(W, 1 / magnitude(W)) + times(jitter, jnp.where(passes > 1, precision, 0))
 
-    def one_pass(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        W, passes, _ = state
+    def one_pass(state: _Pass) -> _Pass:
+        W, shift, passes, _ = state
         W = update_if(passes > 0, lambda W: repair(W, passes), W)
         removed: Any = 0.0
         if basis is not None:
@@ -49,28 +56,37 @@ def orthonormalize(W: Array, seed: Any = 1, basis: Array | None = None) -> Array
         G = inner(W, W)
         squares = jnp.diagonal(G).real
         unit = jnp.where(squares > smallest, lax.rsqrt(squares), 0)
-        inverse = _inverse_cholesky(times(G, jnp.outer(unit, unit)))
+        inverse, shift = _inverse_cholesky(times(G, jnp.outer(unit, unit)), shift)
         growth = times(abs2(inverse), 1 + removed * unit**2).sum(axis=1).max()
 
         # The first pass does not rescale, so it leaves W alone if its squares are out of range.
         in_range, finite = (unit > 0).all(), jnp.isfinite(squares).all()
         factor = adjoint(times(inverse, unit))
         factor = jnp.where(in_range | (passes > 0), factor, jnp.eye(len(G), dtype=G.dtype))
-        done = (in_range & (growth <= _WELL_CONDITIONED)) | (~finite & (passes > 0))
-        return matmul(W, factor), passes + 1, done
+        factored = in_range & (shift == state.shift)
+        done = (factored & (growth <= _WELL_CONDITIONED)) | (~finite & (passes > 0))
+        return _Pass(matmul(W, factor), shift, passes + 1, done)
 
-    start = W, jnp.int32(0), jnp.bool_(False)
-    return lax.while_loop(lambda state: ~state[2] & (state[1] < _MAX_PASSES), one_pass, start)[0]
+    shift = jnp.asarray((16 * W.shape[1] + 64) * precision, real_dtype(W.dtype))
+    start = _Pass(W, shift, jnp.int32(0), jnp.bool_(False))
+    return lax.while_loop(lambda s: ~s.done & (s.passes < _MAX_PASSES), one_pass, start).W
 
 
-def _inverse_cholesky(G: Array) -> Array:
-    """The inverse Cholesky factor of a Gram matrix of unit or zero columns, shifted if singular."""
-    eye, shift = jnp.eye(len(G), dtype=G.dtype), 16 * len(G) * eps(G.dtype)
+def _inverse_cholesky(G: Array, shift: Array) -> tuple[Array, Array]:
+    """The inverse Cholesky factor of a Gram matrix of unit or zero columns, shifted if singular.
+
+    The shift that theory asks for would cost most of float32's digits. This one is small, and if
+    the rounding in G exceeds it, the result is the identity and a larger shift for the next pass.
+    """
+    eye = jnp.eye(len(G), dtype=G.dtype)
     G = jnp.where(eye == 1, 1, G)
-    plain, shifted = lax.linalg.cholesky(jnp.stack([G, G + shift * eye]), symmetrize_input=False)
+    plain, shifted = lax.linalg.cholesky(
+        jnp.stack([G, G + times(eye, shift)]), symmetrize_input=False
+    )
     L = jnp.where(jnp.diagonal(plain).real.min() ** 2 > shift, plain, shifted)
     inverse = lower_inverse(L)
-    return jnp.where(jnp.isfinite(inverse).all(), inverse, eye)
+    worked = jnp.isfinite(inverse).all()
+    return jnp.where(worked, inverse, eye), jnp.where(worked, shift, 8 * shift)
 
 
 @jax.custom_jvp

@@ -15,6 +15,7 @@ from jaxsvd._core.inputs import (
     check_count,
     working_dtype,
 )
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import adjoint, hermitian_part, matmul, nan_unless
 from jaxsvd._core.results import Unpacks, pytree, warn_unless_converged
@@ -73,6 +74,7 @@ def _polar(A: Array | Operator, tol: Scalar, max_iters: Scalar, side: str, metho
     return PolarResult(W, hermitian_part(P), converged, num_iters)
 
 
+@on_any_mesh
 def polar(
     A: Matrix,
     *,
@@ -128,6 +130,7 @@ def _polar_factor(A: Array | Operator, settings: Settings, k: int | None, method
     return each(A.astype(working_dtype(A.dtype))).astype(A.dtype)
 
 
+@on_any_mesh
 def polar_factor(
     A: Matrix,
     *,
@@ -173,6 +176,7 @@ def _nearest_rotation(A: Array, tol: Scalar, max_iters: Scalar, method: str) -> 
     return nan_unless(converged, R)
 
 
+@on_any_mesh
 def nearest_rotation(
     A: Matrix, *, method: str = "auto", tol: float | None = None, max_iters: int | None = None
 ) -> Array:

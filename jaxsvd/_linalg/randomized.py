@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from jaxsvd._core.conversion import to_operator
 from jaxsvd._core.inputs import Matrix, as_key, check_choice, check_count
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import adjoint, column_norms, matmul, times
 from jaxsvd._core.results import Unpacks, pytree
@@ -49,6 +50,7 @@ def _randomized_svd(
     return RandomizedSVDResult(U, S, Vh, residuals)
 
 
+@on_any_mesh
 def randomized_svd(
     A: Matrix,
     k: int,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._core.inputs import Matrix
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.precision import (
     abs2,
     adjoint,
@@ -96,6 +97,7 @@ def _root(C: Array, inverse: bool) -> Array:
     return nan_unless(finite, per_matrix(roots.root, jnp.sqrt(scale)))
 
 
+@on_any_mesh
 def sqrtm_psd(C: Matrix) -> Array:
     """The positive semidefinite B with ``B @ B = C``.
 
@@ -117,6 +119,7 @@ def sqrtm_psd(C: Matrix) -> Array:
     return _root(as_stack(C, "C", square=True), inverse=False)
 
 
+@on_any_mesh
 def inv_sqrtm_psd(C: Matrix) -> Array:
     """The pseudo-inverse of `sqrtm_psd`: ``C ** -0.5`` on C's range, and zero on its null space.
 

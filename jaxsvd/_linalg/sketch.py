@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxsvd._core.conversion import to_operator
 from jaxsvd._core.inputs import Matrix, as_key, check_choice, check_count
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import adjoint, times
 from jaxsvd._core.sparse import Sparse
@@ -54,6 +55,7 @@ def _sketch(op: Operator, size: int, key: Array, kind: str) -> Array:
     return times(SA.reshape(-1, d)[:size], size**-0.5 if kind == "gaussian" else 1)
 
 
+@on_any_mesh
 def sketch(A: Matrix, size: int, *, key: Array, kind: str = "sparse_sign") -> Array:
     """``S @ A`` as a dense (size, d) array, for a random S with ``E[S.T @ S] = I``.
 

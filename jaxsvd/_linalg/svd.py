@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxsvd._core.conversion import to_operator
 from jaxsvd._core.inputs import Matrix, check_count
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import adjoint, finite_or_zero, matmul, nan_unless, times
 from jaxsvd._core.results import Unpacks, pytree, warn_unless_converged
@@ -47,6 +48,7 @@ def truncated_svd(op: Operator, k: int, settings: Settings) -> SVDResult:
     return SVDResult(U, S, Vh, spectrum.residuals, spectrum.converged, spectrum.num_iters)
 
 
+@on_any_mesh
 def svd(
     A: Matrix,
     k: int,
@@ -103,6 +105,7 @@ def _low_rank(op: Operator, k: int, settings: Settings) -> Array:
     return matmul(nan_unless(spectrum.converged, U), adjoint(V))
 
 
+@on_any_mesh
 def low_rank(
     A: Matrix,
     k: int,

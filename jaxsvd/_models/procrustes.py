@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxsvd._core.inputs import Matrix, as_weights, check_count, working_dtype
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator, Stored
 from jaxsvd._core.precision import nan_unless
 from jaxsvd._core.results import warn_unless_converged
@@ -92,6 +93,7 @@ def _loss(*args: Any) -> Array:
     return nan_unless(fit.converged, loss)
 
 
+@on_any_mesh
 def procrustes(
     X: Matrix,
     Y: Matrix,
@@ -140,6 +142,7 @@ def procrustes(
     return warn_unless_converged(fit, "procrustes")
 
 
+@on_any_mesh
 def kabsch(
     X: Matrix,
     Y: Matrix,
@@ -164,6 +167,7 @@ def kabsch(
     return warn_unless_converged(_fit(*_check(X, Y, weights, tol, max_iters, options)), "kabsch")
 
 
+@on_any_mesh
 def procrustes_loss(
     X: Matrix,
     Y: Matrix,
@@ -191,6 +195,7 @@ def procrustes_loss(
     return _loss(*_check(X, Y, weights, tol, max_iters, Options(reflection, translate, scale, k)))
 
 
+@on_any_mesh
 def kabsch_loss(
     X: Matrix,
     Y: Matrix,

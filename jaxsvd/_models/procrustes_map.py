@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._core.inputs import Matrix, as_array, is_sparse, working_dtype
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import eps, finite_or_zero, hermitian_part, magnitude, reciprocal
 from jaxsvd._core.results import pytree
@@ -47,6 +48,7 @@ class ProcrustesResult:
     converged: Array
     num_iters: Array
 
+    @on_any_mesh
     def transform(self, X: Matrix) -> Array:
         """Map the rows of X, (..., m, d), or one point, (d,). Half precision keeps its type."""
         if not (is_sparse(X) or isinstance(X, Operator)):

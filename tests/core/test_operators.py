@@ -52,7 +52,7 @@ def test_any_indices_mean_what_they_mean_to_todense(indices):
 
     # The sort and the kernel that accelerators use.
     pattern = jax.jit(sparse_pattern._sort_on_device, static_argnums=2)(*A.indices.T, A.shape)
-    op = sparse_formats._from_pattern(A.data, pattern, boolean=False)
+    op = sparse_formats.from_pattern(A.data, pattern, boolean=False)
     multiply = jax.jit(sparse_layout.multiply, static_argnames="cpu")
     assert_close(multiply(op.values[0], op.layouts[0], jnp.eye(4), cpu=False), A.todense(), 0)
     assert_close(multiply(op.values[1], op.layouts[1], jnp.eye(5), cpu=False), A.todense().T, 0)
