@@ -33,7 +33,7 @@ def quick_cholesky(C: Array) -> tuple[Array, Array]:
     would slow the products that follow.
     """
     d = len(C)
-    if jax.default_backend() != "cpu" or not 96 < d <= 512:
+    if jax.default_backend() != "cpu" or not 96 < d <= 1024:
         return cholesky(C)
     size = d + -d % _BLOCK
     padded = jnp.eye(size, dtype=C.dtype).at[:d, :d].set(C)
@@ -91,8 +91,8 @@ def reveal_rank(R: Array, noise: Array, priority: Array | None) -> tuple[Factors
 
     A column is dropped once what is left of it, ``R v``, is no longer than ``noise * v``. The next
     column taken is the longest in units of ``priority`` or, without one, the first. So a dropped
-    column is made only of larger ones, and its rounding errors never meet a far smaller one. The
-    factors are triangular in the order of the columns that is returned with them.
+    column is made of larger ones, and the rounding of this arithmetic is never put down to a far
+    smaller one. W is triangular in the order of the columns that is returned with it.
     """
     d = R.shape[1]
     index = jnp.arange(d, dtype=jnp.int32)
@@ -106,10 +106,13 @@ def reveal_rank(R: Array, noise: Array, priority: Array | None) -> tuple[Factors
     def eliminate(state: tuple[Array, ...]) -> tuple[Array, ...]:
         left, made_of, length, Wt, F, waited = state
         waiting = length > 0
-        merit = waiting if priority is None else jnp.where(waiting, length * priority, -1)
+        # The power favours a whole small column over an equal remnant of a large one.
+        merit = waiting if priority is None else jnp.where(waiting, length**1.5 * priority, -1)
         j = lax.argmax(merit, 0, jnp.int32)
         q, w = times(left[j], 1 / length[j]), times(made_of[j], 1 / length[j])
-        overlap = jnp.where(waiting, matmul(left, q.conj()), 0)
+        overlap = matmul(left, q.conj())
+        rounding = (32 * eps(R.dtype)) ** 2 * (1 + abs2(made_of).sum(axis=1))
+        overlap = jnp.where(waiting | (abs2(overlap) > rounding), overlap, 0)
         left, made_of = left - jnp.outer(overlap, q), made_of - jnp.outer(overlap, w)
         length = lengths(left, made_of, waiting & (index != j))
         return (
@@ -131,4 +134,4 @@ def reveal_rank(R: Array, noise: Array, priority: Array | None) -> tuple[Factors
         0 * index,
     )
     *_, Wt, F, waited = lax.while_loop(lambda state: (state[2] > 0).any(), eliminate, start)
-    return Factors(Wt.T, F, jnp.diagonal(F) != 0), jnp.argsort(waited)
+    return Factors(Wt.T, F, jnp.diagonal(Wt) != 0), jnp.argsort(waited)

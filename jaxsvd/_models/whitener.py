@@ -20,7 +20,16 @@ from jax import Array, lax
 
 from jaxsvd._core.control import replace_if
 from jaxsvd._core.gram import gram
-from jaxsvd._core.precision import abs2, inner, magnitude, matmul, reciprocal, times
+from jaxsvd._core.precision import (
+    abs2,
+    column_norms,
+    eps,
+    inner,
+    magnitude,
+    matmul,
+    reciprocal,
+    times,
+)
 from jaxsvd._linalg.triangular import (
     Factors,
     cholesky,
@@ -47,6 +56,7 @@ class Whitener(NamedTuple):
 
     factors: Factors
     spread: Array  # 0 for a constant column without a ridge.
+    noise: Array  # Each column's rounding, over its spread.
 
     def in_units(self, unit: Array) -> tuple[Array, Array]:
         """W and F for the columns over ``unit``, with null directions mapped to zero.
@@ -59,9 +69,21 @@ class Whitener(NamedTuple):
 
         def shortest() -> Array:
             eye = jnp.eye(len(W), dtype=W.dtype)
-            null = jnp.where(live[None], 0, eye - matmul(W, F))
-            null = matmul(null, cholesky(gram(null) + jnp.where(live[None], eye, 0))[0])
-            return W - matmul(null, inner(null, W))
+            null = eye - matmul(W, F)
+            # At 1, arithmetic costs the whitened covariance 1e-4, or the data's rounding 1e-3.
+            risk = jnp.maximum(eps(W.dtype) / 1e-4, self.noise / 0.03)[:, None]
+            sizes = column_norms(times(null, risk * ratio[:, None]))
+            limit = jnp.maximum(1, 2 * jnp.sqrt(abs2(times(self.factors.W, risk)).sum()))
+
+            def overlap(used: Array) -> tuple[Array, Array]:
+                N = jnp.where(used[None], null, 0)
+                T, _ = cholesky(gram(N) + jnp.where(used[None], 0, eye))
+                return N, matmul(T, inner(T, inner(N, W)))
+
+            # Where a large column is the sum of another and a far smaller one, the shortest W
+            # would read the small one off their difference, which is mostly rounding.
+            harmless = sizes * column_norms(overlap(~live)[1].T) <= limit
+            return W - matmul(*overlap(~live & harmless))
 
         return replace_if((~live & (self.spread > 0)).any(), shortest, W), F
 
@@ -103,7 +125,9 @@ def whiten(problems: Sequence[Problem], ridge: Array, in_order: bool = False) ->
     ]
     known = _solve(*lax.stop_gradient((blocks, columns)), finite, second_pass)
     factors, cross = _attach(blocks, known)
-    return Whitened(list(map(Whitener, factors, spreads)), cross, finite)
+    return Whitened(
+        list(map(Whitener, factors, spreads, [c.noise for c in columns])), cross, finite
+    )
 
 
 def _spread(problem: Problem, ridge: Array) -> Array:
