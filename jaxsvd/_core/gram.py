@@ -17,14 +17,14 @@ _PANEL_WIDTH = 128  # Narrower products lose more speed than symmetry saves.
 _MAX_PANELS = 4
 
 
-def _on_one_cpu() -> bool:
+def on_one_cpu() -> bool:
     """Blocks suit a CPU's cache. Across devices, cutting them out would gather sharded rows."""
     return jax.default_backend() == "cpu" and jax.device_count() == 1
 
 
 def _panels(A: Array) -> list[Array]:
     d = A.shape[-1]
-    count = min(d // _PANEL_WIDTH, _MAX_PANELS) if _on_one_cpu() else 1
+    count = min(d // _PANEL_WIDTH, _MAX_PANELS) if on_one_cpu() else 1
     if count <= 1:
         return [A]
     edges = [d * i // count // 16 * 16 for i in range(count)] + [d]
@@ -61,7 +61,7 @@ def tall_products(
     in cache. That loop differentiates poorly, so callers bring their own rule.
     """
     n = arrays[0].shape[-2]
-    count = n // _BLOCK_ROWS if _on_one_cpu() else 1
+    count = n // _BLOCK_ROWS if on_one_cpu() else 1
 
     def products(blocks: Sequence[Array], factors: Array | None) -> list:
         Zs = prepare(blocks)
@@ -90,7 +90,7 @@ def tall_products(
 @jax.custom_jvp
 def gram(A: Array) -> Array:
     """``A^H A`` over the last two axes. Its derivative costs one product."""
-    if A.ndim > 2 and _on_one_cpu():
+    if A.ndim > 2 and on_one_cpu():
         # XLA's batched CPU product is faster from a transposed copy.
         return matmul(lax.optimization_barrier(adjoint(A)), A)
     return tall_products(list, [A], None, ((0, 0),))[0]
@@ -105,7 +105,7 @@ def _gram_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
 def map_rows(f: Callable[[Array], Array], A: Array) -> Array:
     """``f(A)``, for an f that treats rows independently; in blocks, as in `tall_products`."""
     n = len(A)
-    count = n // _BLOCK_ROWS if _on_one_cpu() else 1
+    count = n // _BLOCK_ROWS if on_one_cpu() else 1
     if count <= 1:
         return f(A)
     size = -(-n // count)

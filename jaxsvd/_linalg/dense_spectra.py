@@ -1,5 +1,6 @@
 """Full decompositions of small matrices, wanted end first, and the accuracy that is asked for."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -54,7 +55,10 @@ def gram_may_suffice(A: Array, k: int, tol: Array) -> Array:
 
 def eigen_pairs(M: Array, which: str) -> tuple[Array, Array]:
     """Eigenvalues and vectors of a finite Hermitian matrix, of which the upper half is read."""
-    Q, w = lax.linalg.eigh(M, lower=False, symmetrize_input=False)
+    eigh = functools.partial(lax.linalg.eigh, lower=False, symmetrize_input=False)
+    # Up to size 32 the default on GPU is Jacobi's method, which is ten times less accurate.
+    by_qr = functools.partial(eigh, implementation=lax.linalg.EighImplementation.QR)
+    Q, w = lax.platform_dependent(M, cuda=by_qr, default=eigh)
     if which == "magnitude":
         order = jnp.argsort(-jnp.abs(w))
         return w[order], Q[:, order]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsvd._core.gram import on_one_cpu
 from jaxsvd._core.inputs import Scalar
 from jaxsvd._core.precision import (
     adjoint,
@@ -81,10 +82,10 @@ def _by_iteration(A: Array, tol: Array, max_iters: Array, proper: bool) -> Polar
 
 
 def _lapack_is_faster(A: Array) -> bool:
-    """On CPU, for little work, and for complex squares, whose products XLA does slowly."""
+    """On one CPU, for little work, and for complex squares, whose products XLA does slowly."""
     short, long = sorted(A.shape[1:])
     complex_square = jnp.iscomplexobj(A) and short > 24 and long < 2 * short
-    return jax.default_backend() == "cpu" and (A.size < 2048 or complex_square)
+    return on_one_cpu() and (A.size < 2048 or complex_square)
 
 
 def _route(A: Array, tol: Array, max_iters: Array, method: str, proper: bool) -> Polar:

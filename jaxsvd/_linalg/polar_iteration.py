@@ -149,10 +149,12 @@ def _complete(X: Array) -> Array:
 
     This adds ``(I - X X^H) N (I - X^H X)``, for a generic N that is zero after d columns.
     """
-    d = X.shape[1]
-    eye = identity_like(X[:, :, :d])
-    filler = product(eye - row_gram(X), eye + noise(np.uint32(2), (d, d), X.dtype)[None] / 4)
-    return product(eye - product(filler, adjoint(X[:, :, :d])), X).at[:, :, :d].add(filler)
+    G, d = row_gram(X), X.shape[1]
+    eye = identity_like(G)
+    square = product(eye - G, eye + noise(np.uint32(2), (d, d), X.dtype)[None] / 4)
+    # Slicing out the first d columns would gather a sharded X.
+    filler = product(square, identity_like(X))
+    return filler + product(eye - product(filler, adjoint(X)), X)
 
 
 def _active(state: Polar, max_iters: Array) -> Array:
