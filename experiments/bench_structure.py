@@ -21,6 +21,7 @@ from scipy.sparse.csgraph import breadth_first_order
 from sklearn.cluster import SpectralCoclustering
 from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.metrics import confusion_matrix, normalized_mutual_info_score
+from threadpoolctl import threadpool_limits
 
 import jaxsvd
 
@@ -166,7 +167,7 @@ def ratings(folder):
         yield "jester5k", np.where(known, load(folder, "jester5k").toarray(), np.nan)
         return
     rng = np.random.default_rng(0)
-    for n, d, share in [(200, 50, 0.6), (3000, 150, 0.5), (1000, 600, 0.15)]:
+    for n, d, share in [(200, 50, 0.6), (3000, 150, 0.5), (500, 300, 0.2)]:
         X = rng.normal(size=(n, 6)) @ rng.normal(size=(6, d)) + rng.normal(size=(n, d))
         X = np.where(rng.random((n, d)) < share, X, np.nan).astype(np.float32)
         yield f"{n} x {d}, {share:.0%} observed", X
@@ -187,18 +188,19 @@ def dense_soft_impute(Y, k, threshold):
 
 
 def race(X, k, shrinkage):
-    """Our time, and NumPy's to come within 1e-5 of our objective."""
+    """Our time, and NumPy's to come within 1e-5 of our objective (or to take 500 steps)."""
     fit = jaxsvd.impute(X, k, shrinkage=shrinkage)
     ours = seconds(lambda: jaxsvd.impute(X, k, shrinkage=shrinkage))
     Y, (U, S, Vh) = X - np.nanmean(X, axis=0), map(np.asarray, (fit.U, fit.S, fit.Vh))
     goal = (1 + 1e-5) * objective(Y, (U * S) @ Vh, S, threshold := float(fit.threshold))
-    iterates, theirs = dense_soft_impute(Y, k, threshold), 0
-    for _ in range(1000):
-        iterate, duration = timed(lambda: next(iterates))
-        theirs += duration
-        if objective(Y, *iterate, threshold) <= goal:
-            break
-    return ours, theirs
+    times, iterates = {}, dense_soft_impute(Y, k, threshold)
+    for threads in (1, None):
+        with threadpool_limits(threads):
+            times[threads] = seconds(lambda: next(iterates), budget=0.1)
+    with threadpool_limits(min(times, key=times.get)):
+        run = enumerate(dense_soft_impute(Y, k, threshold), 1)
+        count = next(i for i, x in run if objective(Y, *x, threshold) <= goal or i == 500)
+    return ours, count * min(times.values())
 
 
 def bench_impute(report, folder):

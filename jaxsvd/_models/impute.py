@@ -201,7 +201,8 @@ def _impute(
         data, Z, previous * top, threshold, tol, max_iters
     )
 
-    U, V = orthonormalize(U), orthonormalize(V)
+    # The long side may have come from a division by the singular values.
+    U, V = (orthonormalize(U), V) if len(U) >= len(V) else (U, orthonormalize(V))
     S, phase = jnp.where(16 * eps(S.dtype) * jnp.maximum(S[0], top) < S, S, 0), phases(V)
     model = times(U, phase), S * unit, adjoint(times(V, phase))
     mean = nan_unless(data.counts()[1] > 0, mean)

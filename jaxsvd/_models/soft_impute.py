@@ -100,14 +100,16 @@ def _gradient_steps(
     data: Observed, shares: Pair, factors: Pair, level: Array, negligible: Array
 ) -> tuple[Pair, Array]:
     """Preconditioned Polak-Ribiere steps with exact line searches, and the objective's fall."""
+    # A step must add this share to the fall; more where the SVD that follows would gain more.
+    share = 1 / 6 if _is_narrow(data, factors[0].shape[1]) else 1 / 20
 
     def step(state: _Descent) -> _Descent:
         A, B = state.factors
         R = data.residual(A, B)
         downhill = R._matmat(B) - times(A, level), R._rmatmat(A) - times(B, level)
         scaled = tuple(
-            times(G, reciprocal(jnp.outer(share, abs2(other).sum(axis=0)) + level))
-            for G, share, other in zip(downhill, shares, (B, A), strict=True)
+            times(G, reciprocal(jnp.outer(known, abs2(other).sum(axis=0)) + level))
+            for G, known, other in zip(downhill, shares, (B, A), strict=True)
         )
         slope = _dot(scaled, downhill)
         memory = jnp.maximum(slope - _dot(scaled, state.downhill), 0) * reciprocal(state.slope)
@@ -122,7 +124,7 @@ def _gradient_steps(
             _dot(second, second) / 2,
         )
         factors, total = (A + times(dA, t), B + times(dB, t)), state.fall + fall
-        stalled = (fall <= total / 20) | (fall <= negligible) | (state.steps >= _MOST_STEPS - 1)
+        stalled = (fall <= share * total) | (fall <= negligible) | (state.steps >= _MOST_STEPS - 1)
         return _Descent(factors, move, downhill, slope, total, stalled, state.steps + 1)
 
     zeros, zero = jax.tree.map(jnp.zeros_like, factors), jnp.zeros_like(level)
