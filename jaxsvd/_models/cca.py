@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxsvd._core.control import replace_if
 from jaxsvd._core.inputs import Matrix, as_nonnegative, is_traced
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import abs2, adjoint, eps, matmul, nan_unless, reciprocal, times
 from jaxsvd._core.results import pytree, warn_unless_converged
@@ -149,6 +150,7 @@ def _checked(X: Matrix, Y: Matrix, k: Any, ridge: Any, weights: Any, **solver: A
     return X, Y, k, ridge, weights, as_settings(X, **solver)
 
 
+@on_any_mesh
 def cca(
     X: Matrix,
     Y: Matrix = None,
@@ -184,13 +186,14 @@ def cca(
         >>> import jaxsvd
         >>> X = [[1, 1], [-1, 1], [1, -1], [-1, -1]]
         >>> fit = jaxsvd.cca(X, [[7], [-7], [-1], [1]])
-        >>> print(fit.correlations.round(4))
-        [0.6]
+        >>> print(f"{fit.correlations[0]:.3f}")
+        0.600
     """
     checked = _checked(X, Y, k, ridge, weights, key=key, tol=tol, max_iters=max_iters)
     return warn_unless_converged(_cca(*checked), "cca")
 
 
+@on_any_mesh
 def cca_loss(
     X: Matrix,
     Y: Matrix = None,
@@ -213,7 +216,7 @@ def cca_loss(
     Example:
         >>> import jaxsvd
         >>> X = [[1, 1], [-1, 1], [1, -1], [-1, -1]]
-        >>> print(jaxsvd.cca_loss(X, [[7], [-7], [-1], [1]]).round(4))
-        -0.6
+        >>> print(f"{jaxsvd.cca_loss(X, [[7], [-7], [-1], [1]]):.3f}")
+        -0.600
     """
     return _cca_loss(*_checked(X, Y, k, ridge, weights, key=key, tol=tol, max_iters=max_iters))

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxsvd._core.centering import scale
 from jaxsvd._core.inputs import Matrix
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator, Product
 from jaxsvd._core.precision import adjoint, magnitude, reciprocal, times
 from jaxsvd._core.results import pytree, warn_unless_converged
@@ -62,6 +63,7 @@ def _pls(
     return PLSResult(*components, x.mean, y.mean, fit.converged, fit.num_iters, S)
 
 
+@on_any_mesh
 def pls(
     X: Matrix,
     Y: Matrix = None,
@@ -90,8 +92,8 @@ def pls(
     Example:
         >>> import jaxsvd
         >>> fit = jaxsvd.pls([[0, 0], [3, 4], [6, 8]], [[1], [2], [3]])
-        >>> print(fit.covariances.round(4), fit.x_components.round(4))
-        [5.] [[0.6 0.8]]
+        >>> print(*(f"{x:.3f}" for x in (*fit.covariances, *fit.x_components[0])))
+        5.000 0.600 0.800
     """
     X, Y, k, weights = as_views(X, Y, k, weights)
     settings = as_settings(X, key=key, tol=tol, max_iters=max_iters)
