@@ -2,9 +2,10 @@
 
 import jax
 from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
 
 from jaxsvd._core.inputs import Matrix, as_matrix, check_matrix_shape, is_sparse
-from jaxsvd._core.operators import Dense, Operator
+from jaxsvd._core.operators import Dense, Operator, Stored
 from jaxsvd._core.sparse_formats import from_sparse
 from jaxsvd._core.sparse_sharded import shard_rows
 
@@ -19,6 +20,15 @@ def to_operator(A: Matrix, name: str) -> Operator:
     if callable(A):
         raise TypeError(f"{name} must be a matrix, got {A!r}; wrap a product with from_matvec")
     return Dense(as_matrix(A, name))
+
+
+def cast(op: Operator, dtype: DTypeLike, name: str) -> Operator:
+    """The argument called ``name`` in the type that it shares with the others."""
+    if op.dtype == dtype:
+        return op
+    if not isinstance(op, Stored):
+        raise TypeError(f"a matrix-free {name} must have the common type {dtype}, got {op.dtype}")
+    return op._map(lambda x, i, j: x.astype(dtype))
 
 
 def as_operator(A: Matrix, *, sharding: NamedSharding | None = None) -> Operator:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import Array
-from jax.experimental.sparse import JAXSparse
+from jax.experimental.sparse import BCSR, JAXSparse
 from jax.typing import DTypeLike
 
 from jaxsvd._core.precision import real_dtype
@@ -28,6 +28,13 @@ def is_traced(*values: Any) -> bool:
 def is_sparse(A: Any) -> bool:
     """Whether A is a JAX or SciPy sparse matrix."""
     return isinstance(A, JAXSparse) or scipy.sparse.issparse(A)
+
+
+def with_row_slices(A: Any) -> Any:
+    """A sparse matrix in a format that supports ``A[a:b]``."""
+    if scipy.sparse.issparse(A):
+        return A.tocsr()
+    return A.to_bcoo() if isinstance(A, BCSR) else A
 
 
 def working_dtype(*dtypes: DTypeLike) -> np.dtype:

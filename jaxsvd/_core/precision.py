@@ -81,12 +81,15 @@ def magnitude(A: Array, axis: int | tuple[int, ...] | None = None) -> Array:
     return jnp.where(power > 0, jnp.minimum(power, 1 / float(info.tiny)), 1)
 
 
+def safe_sqrt(x: Array) -> Array:
+    """The square root, with derivative 0 at 0."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
 def column_norms(A: Array) -> Array:
-    """The Euclidean norm of each column of a matrix, at any scale; derivative 0 at zero."""
-    scale = magnitude(A)
-    squares = jnp.sum(abs2(times(A, 1 / scale)), axis=0)
-    zero = squares == 0
-    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, squares))) * scale
+    """The Euclidean norm of each column of a matrix, each at any scale; derivative 0 at zero."""
+    unit = magnitude(A, axis=0)
+    return safe_sqrt(abs2(times(A, 1 / unit)).sum(axis=0)) * unit
 
 
 def finite_or_zero(A: Array) -> tuple[Array, Array]:

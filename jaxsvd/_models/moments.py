@@ -9,22 +9,19 @@ from jax import Array, lax
 from jaxsvd._core.centering import drop_rows, scale, split_column_moments, subtract
 from jaxsvd._core.inputs import as_weights, is_traced
 from jaxsvd._core.operators import Dense, Operator
-from jaxsvd._core.precision import abs2, eps, magnitude, real_dtype, times
+from jaxsvd._core.precision import column_norms, eps, magnitude, real_dtype, reciprocal, safe_sqrt
 from jaxsvd._core.results import pytree
 
 # What a few sums and products in a row lose, in units of eps.
 _ARITHMETIC = 8
 
 
-def safe_sqrt(x: Array) -> Array:
-    """The square root, with derivative 0 at 0."""
-    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
-
-
-def column_lengths(A: Array) -> Array:
-    """Euclidean norms of columns whose sizes may differ by more than a square can hold."""
-    unit = magnitude(A, axis=0)
-    return safe_sqrt(abs2(times(A, 1 / unit)).sum(axis=0)) * unit
+def degrees_of_freedom(weights: Array) -> Array:
+    """``sum(w) - sum(w^2) / sum(w)``, without cancellation where one weight dwarfs the rest."""
+    total = weights.sum()
+    dominant = weights > total / 2
+    others = jnp.where(dominant, jnp.where(dominant, 0, weights).sum(), total - weights)
+    return jnp.sum(weights * others) * reciprocal(total)
 
 
 @pytree
@@ -65,7 +62,7 @@ class Moments(NamedTuple):
 
     def derived(self, data: Array, noise: Array) -> "Moments":
         """The moments of a linear map of `data`, whose columns have this rounding noise."""
-        std, zeros = column_lengths(data) / jnp.sqrt(self.dof), jnp.zeros_like(data[0])
+        std, zeros = column_norms(data) / jnp.sqrt(self.dof), jnp.zeros_like(data[0])
         noise = noise + _ARITHMETIC * eps(std.dtype) * std
         return Moments(
             Dense(data), None, None, zeros, zeros, std, noise, self.dof, self.weight_unit
@@ -101,7 +98,7 @@ def moments(op: Operator, weights: Array | None, center: bool) -> Moments:
         unit = magnitude(weights)
         weights = weights / unit
         total = weights.sum()
-        dof = jnp.sum(weights * (total - weights)) / total
+        dof = degrees_of_freedom(weights)
     op = drop_rows(op, weights)
     mean, residue, spread = split_column_moments(op, weights, center)
     std, noise = _std_and_noise(mean, spread, jnp.sqrt(total / dof))
@@ -112,7 +109,7 @@ def moments(op: Operator, weights: Array | None, center: bool) -> Moments:
 def _condensed_moments(op: Condensed, center: bool) -> Moments:
     rows, zeros = op.array, jnp.zeros_like(op.mean)
     rows, mean = (rows, op.mean) if center else (jnp.concatenate([rows, op.mean[None]]), zeros)
-    std, noise = _std_and_noise(mean, column_lengths(rows), lax.rsqrt(op.dof))
+    std, noise = _std_and_noise(mean, column_norms(rows), lax.rsqrt(op.dof))
     return Moments(
         Dense(rows), None, None, mean, zeros, std, noise + op.noise, op.dof, op.total_weight
     )

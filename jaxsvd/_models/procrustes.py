@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsvd._core.conversion import cast
 from jaxsvd._core.inputs import Matrix, as_weights, check_count, working_dtype
 from jaxsvd._core.meshes import on_any_mesh
-from jaxsvd._core.operators import Dense, Operator, Stored
+from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import nan_unless
 from jaxsvd._core.results import warn_unless_converged
 from jaxsvd._core.stack_inputs import as_stack_or_operator
@@ -53,15 +54,6 @@ def _check(
     return X, Y, weights, checked_settings(shape, dtype, options.k, None, tol, max_iters), options
 
 
-def _operator(X: Points, dtype: np.dtype) -> Operator:
-    op = X if isinstance(X, Operator) else Dense(X)
-    if op.dtype == dtype:
-        return op
-    if not isinstance(op, Stored):
-        raise TypeError(f"a matrix-free X or Y must have the common type {dtype}, got {op.dtype}")
-    return op._map(lambda x, i, j: x.astype(dtype))
-
-
 def _solve(
     X: Points, Y: Points, weights: Array | None, settings: Settings, options: Options
 ) -> tuple[ProcrustesResult, Array]:
@@ -75,7 +67,8 @@ def _solve(
         return dense_fit(X, Y, weights, settings.tol, settings.max_iters, options)
 
     def fit(X: Points, Y: Points, weights: Array | None) -> tuple[ProcrustesResult, Array]:
-        return operator_fit(_operator(X, dtype), _operator(Y, dtype), weights, settings, options)
+        x, y = (Z if isinstance(Z, Operator) else Dense(Z) for Z in (X, Y))
+        return operator_fit(cast(x, dtype, "X"), cast(y, dtype, "Y"), weights, settings, options)
 
     for _ in batch:
         fit = jax.vmap(fit, [None if isinstance(Z, Operator) else 0 for Z in (X, Y, weights)])

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxsvd._core.inputs import Scalar
-from jaxsvd._core.precision import abs2, adjoint, magnitude, reciprocal, times
+from jaxsvd._core.precision import abs2, adjoint, magnitude, reciprocal, safe_sqrt, times
 from jaxsvd._core.stacks import per_matrix, product
 from jaxsvd._linalg.polar_dense import dense_polar
 from jaxsvd._models.point_means import mean_outer, mean_row, mean_total
@@ -18,7 +18,6 @@ from jaxsvd._models.procrustes_map import (
     ProcrustesResult,
     best_scale,
     is_unique,
-    safe_sqrt,
     shares_of,
 )
 

@@ -103,11 +103,6 @@ def best_scale(overlap: Array, spread: Array, ratio: Array) -> Array:
     return jnp.where(flat, 1, jnp.maximum(overlap, 0) / jnp.where(flat, 1, spread) * ratio)
 
 
-def safe_sqrt(x: Array) -> Array:
-    """The square root, with derivative 0 at 0."""
-    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
-
-
 def noise_floor(norm: Array, spreads: Array, d: int) -> Array:
     """The rounding error in singular values of ``X^H Y``, whose entries may have cancelled."""
     return 8 * eps(norm.dtype) * (norm + jnp.sqrt(spreads) / d)

@@ -6,7 +6,16 @@ from jax import Array
 from jaxsvd._core.centering import column_moments, drop_rows, scale, subtract
 from jaxsvd._core.control import replace_if
 from jaxsvd._core.operators import Operator
-from jaxsvd._core.precision import abs2, adjoint, magnitude, matmul, nan_unless, real_dtype, times
+from jaxsvd._core.precision import (
+    abs2,
+    adjoint,
+    magnitude,
+    matmul,
+    nan_unless,
+    real_dtype,
+    safe_sqrt,
+    times,
+)
 from jaxsvd._linalg.leading import Settings
 from jaxsvd._linalg.polar_dense import dense_polar
 from jaxsvd._linalg.polar_sparse import entries, map_columns, truncated_polar
@@ -17,7 +26,6 @@ from jaxsvd._models.procrustes_map import (
     best_scale,
     is_unique,
     noise_floor,
-    safe_sqrt,
     shares_of,
 )
 

@@ -6,19 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
 from jaxsvd._core.centering import subtract
-from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.conversion import cast, to_operator
 from jaxsvd._core.gram import map_rows
 from jaxsvd._core.inputs import Matrix, as_array, is_sparse, working_dtype
 from jaxsvd._core.operators import Dense, Operator, Stored
 from jaxsvd._linalg.complement import directional
-
-
-def cast(op: Stored, dtype: DTypeLike) -> Operator:
-    """The same matrix in another type."""
-    return op if op.dtype == dtype else op._map(lambda x, i, j: x.astype(dtype))
 
 
 def _at_once(X: Array, mean: Array, matrix: Array) -> Array:
@@ -74,7 +68,7 @@ def _transform(
     X: Array | Operator, mean: Array | None, matrix: Array, then: Array | None, offset: Array | None
 ) -> Array:
     if isinstance(X, Stored):
-        op = cast(X, working_dtype(X.dtype, matrix.dtype))
+        op = cast(X, working_dtype(X.dtype, matrix.dtype), "X")
     elif isinstance(X, Operator):
         op = X
     else:

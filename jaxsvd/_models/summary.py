@@ -12,9 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jax import Array, lax
-from jax.experimental.sparse import BCSR
 
 from jaxsvd._core.centering import drop_rows, split_column_moments
 from jaxsvd._core.conversion import to_operator
@@ -27,13 +25,24 @@ from jaxsvd._core.inputs import (
     check_matrix_shape,
     is_sparse,
     is_traced,
+    with_row_slices,
     working_dtype,
 )
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
-from jaxsvd._core.precision import eps, inner, magnitude, real_dtype, reciprocal, times
+from jaxsvd._core.precision import (
+    column_norms,
+    eps,
+    inner,
+    magnitude,
+    real_dtype,
+    reciprocal,
+    safe_sqrt,
+    times,
+)
 from jaxsvd._core.results import pytree, static
 from jaxsvd._linalg.orthogonal import orthonormal_range
-from jaxsvd._models.moments import Condensed, column_lengths, safe_sqrt
+from jaxsvd._models.moments import Condensed, degrees_of_freedom
 
 _BATCH_ENTRIES = 2**22
 
@@ -78,7 +87,7 @@ def _square_root(A: Array) -> tuple[Array, Array]:
         R = jnp.pad(A, ((0, d - n), (0, 0)))
     else:
         R = inner(orthonormal_range(times(A, 1 / magnitude(A, axis=0))), A)
-    return R, 4 * eps(A.dtype) * column_lengths(lax.stop_gradient(R))
+    return R, 4 * eps(A.dtype) * column_norms(lax.stop_gradient(R))
 
 
 @functools.partial(jax.jit, static_argnames="widths")
@@ -96,7 +105,7 @@ def _of_batch(views: list[Array], weights: Array | None, widths: tuple[int, ...]
         times(op._dense() - mean[None] - residue[None], safe_sqrt(shares)[:, None])
     )
     count = jnp.count_nonzero(given).astype(shares.dtype)
-    dof = jnp.sum(shares * (1 - shares))
+    dof = degrees_of_freedom(shares)
     return Summary(mean, count, given.sum(), root, residue, noise, dof, widths)
 
 
@@ -120,15 +129,13 @@ def _merge(first: Summary, second: Summary) -> Summary:
     dof = a * a * A._dof + b * b * B._dof + 2 * a * b
     residue = lax.stop_gradient(step - (mean - A.mean))
     count = A.count + B.count
-    return Summary(mean, count, total, root, residue, column_lengths(noises), dof, A._widths)
+    return Summary(mean, count, total, root, residue, column_norms(noises), dof, A._widths)
 
 
 def _sliceable(X: Matrix, name: str) -> Any:
     """X in a form whose row ranges can be read, without reading any."""
-    if scipy.sparse.issparse(X):
-        X = X.tocsr()
-    elif isinstance(X, BCSR):
-        X = X.to_bcoo()
+    if is_sparse(X):
+        X = with_row_slices(X)
     elif hasattr(X, "iloc") or not hasattr(X, "shape") or isinstance(X, Operator):
         X = X.to_numpy() if hasattr(X, "to_numpy") else as_matrix(X, name)
     check_matrix_shape(X.shape, name)
@@ -154,6 +161,7 @@ def _starts(n: int, size: int, progress: bool) -> Iterator[int]:
             bar.update(min(size, n - start))
 
 
+@on_any_mesh
 def summarize(
     X: Matrix,
     Y: Matrix = None,

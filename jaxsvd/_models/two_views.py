@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.conversion import cast, to_operator
 from jaxsvd._core.inputs import Matrix, as_weights, check_count, working_dtype
-from jaxsvd._core.operators import Dense, Operator, Stored
+from jaxsvd._core.meshes import on_any_mesh
+from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import adjoint, nan_unless, reciprocal, times
 from jaxsvd._core.results import pytree
 from jaxsvd._linalg.factors import phases
 from jaxsvd._models.moments import as_sample_weights, moments
-from jaxsvd._models.projection import cast, transform
+from jaxsvd._models.projection import transform
 from jaxsvd._models.summary import as_data
 
 
@@ -34,14 +35,17 @@ class TwoViewFit:
     num_iters: Array
     """The SVD's iterations."""
 
+    @on_any_mesh
     def transform_x(self, X: Matrix) -> Array:
         """The (n, k) variates of dense or sparse rows of the first view."""
         return transform(X, self.x_mean, adjoint(self.x_components), "X")
 
+    @on_any_mesh
     def transform_y(self, Y: Matrix) -> Array:
         """The (n, k) variates of dense or sparse rows of the second view."""
         return transform(Y, self.y_mean, adjoint(self.y_components), "Y")
 
+    @on_any_mesh
     def score(self, X: Matrix, Y: Matrix, *, weights: Any = None) -> Array:
         """(k,): the Pearson correlation of each pair of variates on these rows; 0 for a constant.
 
@@ -67,23 +71,13 @@ def _check_rows(X: Operator, Y: Operator) -> None:
         raise ValueError(f"X and Y must have the same rows, got shapes {X.shape} and {Y.shape}")
 
 
-def _cast(op: Operator, dtype: Any, name: str) -> Operator:
-    if op.dtype == dtype:
-        return op
-    if not isinstance(op, Stored):
-        raise TypeError(
-            f"{name} must be an operator of {dtype}, as the other view is, got {op.dtype}"
-        )
-    return cast(op, dtype)
-
-
 def as_views(X: Matrix, Y: Matrix, k: Any, weights: Any) -> tuple[Operator, Operator, int, Any]:
     """Check two views, and bring them to one type. ``k=None`` becomes ``min(p, q)``."""
     X, Y = as_data(weights, X=X, Y=Y)
     _check_rows(X, Y)
     if X.dtype != Y.dtype:
         dtype = working_dtype(X.dtype, Y.dtype)
-        X, Y = _cast(X, dtype, "X"), _cast(Y, dtype, "Y")
+        X, Y = cast(X, dtype, "X"), cast(Y, dtype, "Y")
     most = min(X.shape[1], Y.shape[1])
     k = most if k is None else check_count(k, "k", high=most)
     return X, Y, k, as_sample_weights(weights, X)

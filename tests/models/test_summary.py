@@ -92,6 +92,14 @@ def test_derivatives_pass_through_batches_with_a_constant_column():
     check_gradient(loss, X)
 
 
+def test_one_weight_may_dwarf_the_rest():
+    X, weights = gaussian((50, 3), 0, np.float32), np.float32([1] + 49 * [1e-9])
+    C = covariance(X, weights=weights.astype(float))
+    assert_close(jaxsvd.summarize(X, weights=weights).covariance, C, 1e-4)
+    W = np.asarray(jaxsvd.whitening(X, method="cholesky", weights=weights).matrix, float)
+    assert_close(W.T @ C @ W, np.eye(3), 1e-4)
+
+
 def test_summaries_accumulate_inside_scan():
     X = gaussian((4, 2, 3), dtype=complex)
 
