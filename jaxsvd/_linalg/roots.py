@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvd._core.control import anywhere
 from jaxsvd._core.inputs import Matrix
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.precision import (
@@ -15,6 +16,7 @@ from jaxsvd._core.precision import (
     eps,
     finite_or_zero,
     hermitian_part,
+    inner,
     magnitude,
     nan_unless,
     reciprocal,
@@ -22,7 +24,12 @@ from jaxsvd._core.precision import (
 )
 from jaxsvd._core.stack_inputs import as_stack
 from jaxsvd._core.stacks import per_matrix, product
+from jaxsvd._linalg.dense_spectra import eigen_pairs
+from jaxsvd._linalg.graded import graded_svd
 from jaxsvd._linalg.lyapunov import frozen_eigh, in_basis, solve_sylvester
+
+# What the sums behind a covariance lose, in units of eps.
+_ENTRY_ERROR = 32
 
 
 class _Roots(NamedTuple):
@@ -31,21 +38,57 @@ class _Roots(NamedTuple):
     null: Array  # the projector onto the directions that both map to zero
 
 
-def _resolved_eigh(C: Array) -> tuple[Array, Array]:
-    """Eigenpairs, with every eigenvalue that rounding cannot tell from zero made at most zero.
+def _variances(C: Array) -> Array:
+    return jnp.abs(jnp.diagonal(C, axis1=-2, axis2=-1))
 
-    Each is judged by its own residual and by the entries it draws on. One cutoff for all would
-    drop the small variances of a covariance matrix in mixed units, though they are well determined.
+
+def _judged(C: Array, V: Array) -> tuple[Array, Array, Array]:
+    """The eigenvalue of each column of V, its residual, and all that rounding may have added.
+
+    Each is judged by the entries it draws on, which is to judge C with its diagonal scaled to 1.
+    One cutoff for all would drop small variances in mixed units, though they are well determined.
     """
-    C = lax.stop_gradient(C)
-    _, V = frozen_eigh(C)
     CV = product(C, V)
     w = jnp.sum(V.conj() * CV, axis=-2).real
     residual = jnp.sqrt(abs2(CV - times(V, w[..., None, :])).sum(axis=-2))
-    diagonal = jnp.abs(jnp.diagonal(C, axis1=-2, axis2=-1))
-    drawn_on = jnp.sum(abs2(V) * diagonal[..., None], axis=-2)
-    noise = residual + 4 * eps(C.dtype) * drawn_on + eps(C.dtype) ** 3
-    return jnp.where(w > noise, w, jnp.minimum(w, 0)), V
+    drawn_on = jnp.sum(abs2(V) * _variances(C)[..., None], axis=-2)
+    return w, residual, residual + _ENTRY_ERROR * eps(C.dtype) * drawn_on + eps(C.dtype) ** 3
+
+
+def _graded_eigh(C: Array, wanted: Array) -> tuple[Array, Array, Array]:
+    """Eigenpairs from a factor of C's correlation matrix; valid if wanted and C is semidefinite."""
+    std = jnp.sqrt(_variances(C))
+    unit = 1 / jnp.maximum(std, eps(C.dtype) ** 1.5)
+    E = times(C, unit[:, None] * unit[None])
+    # Any correlation above 1 makes E indefinite, and a huge one could overflow.
+    E = jnp.where(jnp.abs(E) <= 2, E, 2)
+    _, Q = eigen_pairs(E, "largest")
+    w, _, noise = _judged(E, Q)
+    valid = wanted & (w >= -4 * noise).all()
+    live = valid & (w > noise)
+    F = times(adjoint(Q), jnp.sqrt(jnp.where(live, w, 0))[:, None] * std[None])
+    _, S, Vh = graded_svd(F, live)
+    _, completed = eigen_pairs(inner(Vh, Vh), "largest")
+    return S**2, jnp.where(S[None] > 0, adjoint(Vh), completed), valid
+
+
+def _resolved_eigh(C: Array) -> tuple[Array, Array]:
+    """Eigenpairs, with every eigenvalue that rounding cannot tell from zero made at most zero."""
+    C, _ = finite_or_zero(lax.stop_gradient(C))
+    _, V = frozen_eigh(C)
+    w, residual, noise = _judged(C, V)
+    variances, precision = _variances(C), eps(C.dtype)
+    least = jnp.where(variances > 0, variances, jnp.inf).min(axis=-1)
+    mixed_units = least < precision ** (1 / 3) * variances.max(axis=-1)
+    blurred = mixed_units & (residual > precision**0.5 * jnp.abs(w)).any(axis=-1)
+    w = jnp.where(w > noise, w, jnp.minimum(w, 0))
+
+    def sharpened() -> tuple[Array, Array]:
+        graded = jnp.vectorize(_graded_eigh, signature="(d,d),()->(d),(d,d),()")
+        values, vectors, valid = graded(C, blurred)
+        return jnp.where(valid[..., None], values, w), jnp.where(valid[..., None, None], vectors, V)
+
+    return lax.cond(anywhere(blurred), sharpened, lambda: (w, V))
 
 
 @jax.custom_jvp
@@ -102,7 +145,8 @@ def sqrtm_psd(C: Matrix) -> Array:
     """The positive semidefinite B with ``B @ B = C``.
 
     It uses ``(C + C^H) / 2``, and counts as zero the eigenvalues that are negative or that rounding
-    cannot tell from zero. The cost is one d x d eigendecomposition.
+    cannot tell from zero. That is judged with the diagonal scaled to 1, so units do not decide it.
+    The cost is one d x d eigendecomposition, and a few more if C is in very mixed units.
 
     The derivative is exact at tied eigenvalues. At a singular C it is exact along every path of
     constant rank; the part of a change that would raise the rank has derivative 0.

@@ -41,6 +41,28 @@ def test_a_small_variance_in_other_units_is_kept():
     )
 
 
+def test_the_rounding_of_a_singular_covariance_is_not_inverted():
+    labels = np.random.default_rng(0).integers(0, 5, (40, 5000))
+    C = jax.lax.map(jnp.cov, np.eye(5, dtype=np.float32)[labels].swapaxes(1, 2))
+    assert np.abs(jaxsvd.inv_sqrtm_psd(C)).max() < 3
+
+
+@pytest.mark.parametrize("rank", [40, 30])
+def test_mixed_units_lose_no_direction(rank):
+    X = (gaussian((500, rank)) + gaussian((500, 1), 1)) @ orthonormal((40, rank)).T
+    C = np.cov((X * np.random.default_rng(0).permutation(np.logspace(0, 4, 40))).T)
+    w, V = (part[..., -rank:] for part in np.linalg.eigh(C))
+    Z = np.asarray(jaxsvd.inv_sqrtm_psd(C.astype(np.float32)), float)
+    assert_close(Z, V / np.sqrt(w) @ V.T, 1e-3)
+    assert_close(Z @ C @ Z, V @ V.T, 1e-3)
+
+
+def test_the_gradient_is_right_in_float32_in_mixed_units():
+    X = (gaussian((50, 6)) + gaussian((50, 1), 1)) * [1, 1e4, 10, 3e3, 2, 1e4]
+    gradient = jax.jit(jax.grad(lambda X: jaxsvd.inv_sqrtm_psd(X.T @ X).sum()))
+    assert_close(gradient(X.astype(np.float32)), gradient(X), 1e-3)
+
+
 def test_only_the_hermitian_part_counts_and_members_are_independent():
     C = np.array([[[5, 1], [7, 5]], [[1, 0], [0, -1]], [[1, 0], [0, np.inf]], [[0, 0], [0, 0]]])
     B = jaxsvd.sqrtm_psd(C)
