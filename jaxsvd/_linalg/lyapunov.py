@@ -60,7 +60,7 @@ def solve_sylvester(left: Array, right: Array, C: Array, inverse: Linear) -> Arr
 
 def _by_eigenvectors(P: Array) -> Linear:
     s, V = frozen_eigh(P)
-    floor = 4 * eps(P.dtype) * jnp.abs(s).max(axis=-1)[..., None, None]
+    floor = 4 * P.shape[-1] ** 0.5 * eps(P.dtype) * jnp.abs(s).max(axis=-1)[..., None, None]
     return in_basis(V, reciprocal(s[..., :, None] + s[..., None, :], floor))
 
 
