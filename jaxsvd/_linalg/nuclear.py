@@ -164,7 +164,8 @@ def nuclear_estimate(op: Operator, key: Array, tol: Any, budget: int) -> tuple[E
     """`estimate_nuclear_norm` of checked input, a top Ritz value and its relative error."""
     dense, op = isinstance(stored_part(op)[0], Dense), tall(op)
     n, d = op.shape
-    # A block of d columns must be no great burden, unless it is there already.
+    # A block of d columns must be no great burden, unless it is there already. Up to 48 there is
+    # no choice: deflation's Krylov space would fill the short side.
     if d <= 256 if dense else d <= budget and (d <= 48 or (d <= 256 and n * d <= 2**18)):
         value, top = _direct(op._dense())
         rounding = eps(value.dtype) * (2 * d**0.5 * top + 8 * value)
@@ -190,7 +191,8 @@ def estimate_nuclear_norm(
     quadrature sums the rest, between an upper and a lower rule, and ``stderr`` includes half their
     distance, so it bounds the quadrature's bias. Products are in blocks of 8 or 16, and memory is
     a few such blocks and at most 512 deflated vectors on the short side. A small matrix is solved
-    directly. Non-finite input gives NaN.
+    directly, as a dense array; so is any whose short side is at most 48, however long it is.
+    Non-finite input gives NaN.
 
     The derivative is an estimate of the exact one, ``U V^H``, and ``stderr`` does not cover it.
     It is unbiased but for values too small for the quadrature to resolve, which count as zero. At

@@ -112,3 +112,8 @@ def test_a_tall_operator_whose_short_side_is_nearly_all_deflated():
         A = with_spectrum((6000, 50), spectrum, 0, np.float32)
         value, stderr = estimate_nuclear_norm(hidden(A), key=KEY)
         assert abs(float(value) - exact(A)) <= 3 * float(stderr) <= 0.03 * exact(A)
+
+
+def test_a_long_sparse_matrix_too_narrow_for_deflation_is_exact():
+    A = gaussian((30000, 12), 0, np.float32) * (gaussian((30000, 12), 1) > 2)
+    assert_close(estimate_nuclear_norm(scipy.sparse.csr_array(A), key=KEY).value, exact(A), 1e-5)
