@@ -7,19 +7,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsvd._core.observed import Observed
+from jaxsvd._core.observed import Observed, entries
+from jaxsvd._core.precision import reciprocal, times
+from jaxsvd._core.sparse_layout import take
 from jaxsvd._linalg.noise import reseed
-from jaxsvd._models.soft_impute import Completion, soft_impute, squared_error
+from jaxsvd._models.soft_impute import Completion, soft_impute
 
 # The candidates are close where noisy data has its best value, and far where only exact data goes.
 _CLOSE = 1, 0.85, 0.7, 0.55, 0.42, 0.32, 0.24, 0.18, 0.13, 0.09, 0.06
 _FAR = 0.035, 0.015, 5e-3, 1e-3, 1e-4
+# An error beyond this many of its column's spreads counts linearly, as in Huber's loss.
+_OUTLIER = 4
 
 
 def choose_shrinkage(data: Observed, Z: Completion, top: Array) -> tuple[Array, Completion]:
     """The shrinkage that best predicts a tenth of the entries from the rest, and its fit.
 
-    It is lowered from 1, where Z is zero, until two candidates in a row gain next to nothing.
+    Errors are in units of their column's mean magnitude, so that no loud column decides alone.
+    The shrinkage is lowered from 1, where Z is zero, until for two candidates in a row the error
+    has clearly risen, or has stalled with no rank left to add.
     """
 
     def held_out(i: Array, j: Array) -> Array:
@@ -28,19 +34,32 @@ def choose_shrinkage(data: Observed, Z: Completion, top: Array) -> tuple[Array, 
 
     test, train = data.subset(held_out), data.subset(lambda i, j: ~held_out(i, j))
     grid = jnp.array(_CLOSE + _FAR, top.dtype)
+    totals = data.values._column_sums(lambda x, i, j: jnp.abs(x))
+    weights = data.counts()[1] * reciprocal(totals, 1e-20)
+
+    def loss(Z: Completion) -> Array:
+        residual = test.residual(times(Z.U, Z.S), Z.V)
+        sizes = entries(residual._map(lambda x, i, j: jnp.abs(x) * take(weights, j)))
+        capped = jnp.minimum(sizes, _OUTLIER)
+        return jnp.sum(capped * (2 * sizes - capped))
+
+    baseline = loss(Z)
 
     def lower(state: tuple) -> tuple:
-        step, last_gain, Z, (least, *best) = state
+        step, last_hope, Z, (least, *best) = state
         Z, _, _ = soft_impute(train, Z, top * grid[step - 1], top * grid[step], 3e-3, 20)
-        error = squared_error(test, Z)
+        error = loss(Z)
         pick = functools.partial(jnp.where, error <= least)
-        last_gain = jnp.where(error <= 0.998 * least, step, last_gain)
-        return step + 1, last_gain, Z, jax.tree.map(pick, (error, step, Z), (least, *best))
+        # Loud noise enters the fit first. Until something has been gained, a rise says nothing.
+        risen = (error > 1.05 * least) & (least < 0.95 * baseline)
+        stalled = (error > 0.998 * least) & (Z.S > 0).all()
+        last_hope = jnp.where(risen | stalled, last_hope, step)
+        return step + 1, last_hope, Z, jax.tree.map(pick, (error, step, Z), (least, *best))
 
     def promising(state: tuple) -> Array:
-        step, last_gain, *_ = state
-        return (step < grid.size) & (step <= last_gain + 2)
+        step, last_hope, *_ = state
+        return (step < grid.size) & (step <= last_hope + 2)
 
-    start = jnp.int32(1), jnp.int32(0), Z, (squared_error(test, Z), jnp.int32(0), Z)
+    start = jnp.int32(1), jnp.int32(0), Z, (baseline, jnp.int32(0), Z)
     _, step, Z = lax.while_loop(promising, lower, start)[-1]
     return grid[step], Z

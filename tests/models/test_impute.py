@@ -87,6 +87,17 @@ def test_the_chosen_shrinkage_follows_the_noise(seed):
     assert errors[0] < 0.15 and errors[1] < 0.75
 
 
+@pytest.mark.parametrize("fault", ["column", "entry"])
+def test_loud_noise_in_one_column_does_not_hide_the_others(fault):
+    truth, X = planted(noise=0)
+    if fault == "column":
+        X[:, 0] += 30 * gaussian(SHAPE, 9, np.float32)[:, 0]
+    else:
+        X[0, 0] = 999
+    error = (np.asarray(jaxsvd.impute(X, K).filled()) - truth)[1:, 1:]
+    assert error.std() < 0.2 * truth.std()
+
+
 def test_sparse_input_agrees_and_its_stored_zeros_are_observed():
     X = planted()[1].round()
     dense, sparse = jaxsvd.impute(X, K), jaxsvd.impute(stored(X), K, key=jax.random.key(1))
