@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvd._core.control import replace_if
 from jaxsvd._core.inputs import Matrix, as_key, check_count
 from jaxsvd._core.meshes import on_any_mesh
-from jaxsvd._core.operators import Operator
+from jaxsvd._core.operators import Operator, Stored
 from jaxsvd._core.precision import magnitude, reciprocal, times
 from jaxsvd._core.results import pytree, warn_unless_converged
 from jaxsvd._linalg.leading import Settings, as_settings
+from jaxsvd._models.cocluster_blocks import block_numbers
 from jaxsvd._models.coembed import CoembedResult, as_bipartite, embed, refuse_negative
 from jaxsvd._models.kmeans import kmeans
 
@@ -62,11 +64,23 @@ def _cocluster(
     present = jnp.concatenate([fixed.row_degrees, fixed.col_degrees]) > 0
     present &= jnp.isfinite(Z).all()
     Z = jnp.where(present[None, :], Z, 0)
-    labels, centres, settled = kmeans(Z, present.astype(Z.dtype), num_clusters, settings.seed)
+    weights, blocks = present.astype(Z.dtype), jnp.zeros(present.size, jnp.int32)
+    if isinstance(op, Stored) and num_clusters > 1:
+        # Disconnected blocks give a value of 1, which the SVD cannot tell from those just below it.
+        suspect = fixed.singular_values[0] > 0.99 - lax.stop_gradient(settings.tol)
+        blocks = replace_if(suspect, lambda: block_numbers(op._frozen(), present), blocks)
+        blocks = jnp.minimum(blocks, num_clusters - 1)
+        if normalize:
+            # Points of unit length are at most 2 apart, and those of different blocks now further.
+            Z = jnp.concatenate([Z, 4 * blocks.astype(Z.dtype)[None, :]])
+    labels, _, settled = kmeans(Z, weights, num_clusters, settings.seed)
+    enough_blocks = blocks.max() == num_clusters - 1
+    labels = jnp.where(enough_blocks, blocks, labels)
 
     # Numbers that do not depend on the key put similar clusters side by side, and unused ones last.
-    used = jnp.zeros(num_clusters, bool).at[labels].max(present)
-    numbers = jnp.argsort(jnp.argsort(jnp.where(used, centres[0], jnp.inf))).astype(jnp.int32)
+    sums, sizes = (jax.ops.segment_sum(x, labels, num_clusters) for x in (Z[0], weights))
+    centres = jnp.where(sizes > 0, sums * reciprocal(sizes), jnp.inf)
+    numbers = jnp.argsort(jnp.argsort(centres)).astype(jnp.int32)
     labels = jnp.where(present, numbers[labels], -1)
     result = CoclusterResult(
         labels[:n],
@@ -99,7 +113,8 @@ def cocluster(
 
     An empty row or column gets the label -1, and so does everything if X is not finite. Negative
     entries raise, or give labels of -1 under ``jit``. With one cluster, the orders follow the
-    Fiedler vector.
+    Fiedler vector. If a dense or sparse X has at least ``num_clusters`` disconnected blocks, the
+    largest are the clusters, and the rest join the smallest of those.
 
     Args:
         X: A non-negative dense or sparse matrix or an operator, (n, d).
@@ -108,7 +123,7 @@ def cocluster(
         k: The width of the embedding; ``num_clusters - 1`` by default, and at least 1.
         normalize: Whether k-means sees points of unit length. Before they are scaled, coordinate j
             is weighted by ``(S[j] / S[0]) ** 2`` and the trivial, constant coordinate is put back.
-        tol: As in `svd`, but 1e-3 by default, which is enough for labels.
+        tol: As in `svd`, but 1e-3 by default for more than one cluster.
         max_iters: As in `svd`.
 
     Example:
@@ -121,7 +136,8 @@ def cocluster(
     op = as_bipartite(X)
     num_clusters = check_count(num_clusters, "num_clusters", high=min(op.shape))
     k = check_count(max(num_clusters - 1, 1) if k is None else k, "k", high=min(op.shape) - 1)
-    tol = 1e-3 if tol is None else tol
+    # Labels stand a rough embedding, but the Fiedler order does not.
+    tol = 1e-3 if tol is None and num_clusters > 1 else tol
     settings = as_settings(op, key=as_key(key), tol=tol, max_iters=max_iters)
     result, negative = _cocluster(op, num_clusters, k, bool(normalize), settings)
     refuse_negative(negative)

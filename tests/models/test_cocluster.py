@@ -115,6 +115,27 @@ def test_a_large_sparse_matrix_keeps_its_tiny_block():
     assert adjusted_rand_score(np.tile(np.repeat([0, 1, 2], [3000, 1000, 1]), 2), labels(fit)) == 1
 
 
+def band(n, reach):
+    offsets = range(-reach, reach + 1)
+    diagonals = [np.ones(n - abs(offset), np.float32) for offset in offsets]
+    return scipy.sparse.diags_array(diagonals, offsets=offsets, format="csr")
+
+
+@pytest.mark.parametrize("num_clusters", [2, 3, 4])
+def test_long_disconnected_bands_are_neither_split_nor_mixed(num_clusters):
+    shuffle = np.random.default_rng(0).permutation(3000)
+    X = scipy.sparse.block_diag([band(1000, 2)] * 3, format="csr")[shuffle]
+    found = labels(jaxsvd.cocluster(X, num_clusters, key=KEY))
+    pairs = set(zip(np.r_[shuffle, :3000] // 1000, found, strict=True))
+    assert len(set(found)) == num_clusters and len(pairs) == max(3, num_clusters)
+
+
+def test_one_cluster_unshuffles_a_long_band():
+    rows, cols = map(np.random.default_rng(0).permutation, (2000, 2000))
+    order = rows[jaxsvd.cocluster(band(2000, 5)[rows][:, cols], 1, key=KEY).row_order]
+    assert abs(np.corrcoef(order, np.arange(2000))[0, 1]) > 0.999
+
+
 def test_empty_rows_and_columns_get_no_cluster():
     X = np.pad(np.kron([[5, 1], [1, 5]], np.ones((2, 2), np.float32)), (0, 1)).astype(np.float32)
     with jax.debug_nans():
