@@ -5,6 +5,7 @@ for all of them at once. Here every node repeatedly takes a new colour, a hash o
 neighbours' with the edge weights. Where nodes still share a colour, one is pinned to a partner that
 keeps the two graphs' colours alike, and refinement resumes. A pin is never undone, so the search
 can fail on graphs as uniform as the strongly regular ones. Graphs that differ end it at once.
+A hash tells apart weights that differ only by rounding, so a failed search is run on coarser ones.
 """
 
 from typing import NamedTuple
@@ -13,12 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsvd._core.observed import entries
 from jaxsvd._core.operators import Stored
+from jaxsvd._core.precision import reciprocal
 from jaxsvd._core.sparse_layout import take
 from jaxsvd._linalg.noise import reseed
 from jaxsvd._models.assignment import inverse
 
 Colours = tuple[Array, Array]
+
+# Bins up to the largest weight. It is no round number, so that simple ratios lie on no boundary.
+_BINS = 255.37
 
 
 class _Search(NamedTuple):
@@ -59,7 +65,7 @@ def _refine(graphs: tuple[Stored, Stored], colours: Colours) -> tuple[Colours, A
     return lax.while_loop(lambda s: s[1] & (s[3] > s[2]), burst, start)[:2]
 
 
-def find_isomorphism(A: Stored, B: Stored) -> tuple[Array, Array]:
+def _search(A: Stored, B: Stored) -> tuple[Array, Array]:
     """A permutation p, and whether ``B[p][:, p]`` equals A in float32. Both are symmetric."""
     nodes = jnp.arange(A.shape[0], dtype=jnp.int32)
 
@@ -89,3 +95,21 @@ def find_isomorphism(A: Stored, B: Stored) -> tuple[Array, Array]:
     start = _Search((blank, blank), nodes, blank == 0, jnp.int32(0), jnp.bool_(True))
     end, _ = lax.while_loop(unfinished, pin, (start, jnp.int32(0)))
     return end.permutation, ~end.wrong.any()
+
+
+def _coarsen(op: Stored, level: Array) -> Stored:
+    """The weights as they are at level 0, binned at level 1, and only their signs at level 2."""
+    scale = _BINS * reciprocal(jnp.abs(entries(op)).max())
+    return op._map(lambda x, i, j: lax.select_n(level, x, jnp.round(x * scale), jnp.sign(x)))
+
+
+def find_isomorphism(A: Stored, B: Stored) -> tuple[Array, Array, Array]:
+    """A permutation, whether it preserves the weights at least coarsely, and whether exactly."""
+
+    def attempt(state: tuple) -> tuple:
+        level = state[0] + 1
+        return level, *_search(_coarsen(A, level), _coarsen(B, level))
+
+    start = jnp.int32(-1), jnp.arange(A.shape[0], dtype=jnp.int32), jnp.bool_(False)
+    level, p, found = lax.while_loop(lambda s: ~s[2] & (s[0] < 2), attempt, start)
+    return p, found, level == 0

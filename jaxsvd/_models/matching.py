@@ -123,8 +123,14 @@ def _search(
 
     if init is not None or not options.refine:
         return approximate()
-    p, exact = find_isomorphism(A, B)
-    return replace_if(~exact, approximate, (p, jnp.bool_(True), jnp.int32(0)))
+    p, found, exact = find_isomorphism(A, B)
+
+    def cheaper() -> tuple[Array, Array, Array]:
+        q, converged, num_iters = approximate()
+        keep = replace_if(found, lambda: _cost(A, B, p) < _cost(A, B, q), jnp.bool_(False))
+        return jnp.where(keep, p, q), converged | keep, num_iters
+
+    return replace_if(~exact, cheaper, (p, jnp.bool_(True), jnp.int32(0)))
 
 
 def _cost(A: Stored, B: Stored, p: Array) -> Array:

@@ -70,6 +70,15 @@ def test_a_relabelled_symmetric_graph_matches_exactly(name, seed):
     assert fit.cost == 0 and cost(A, B, fit.permutation) == 0
 
 
+@pytest.mark.parametrize(
+    ("name", "size"), [("path", 1e-7), ("cycle", 1e-7), ("weighted", 1e-7), ("grid", 1e-2)]
+)
+def test_perturbed_weights_do_not_hide_a_relabelling(name, size):
+    A = SYMMETRIC[name].astype(np.float32)
+    B, _ = relabel(A * (1 + size * undirected(gaussian((N, N), 0, np.float32))), 0)
+    assert jaxsvd.match_graphs(A, B).cost < 4 * size**2 * np.sum(A**2)
+
+
 @pytest.mark.parametrize("A", [path(4), cycle(6)], ids=["path", "cycle"])
 def test_every_relabelling_of_a_small_graph_costs_nothing(A):
     copies = np.stack([A[np.ix_(q, q)] for q in itertools.permutations(range(len(A)))])
