@@ -68,7 +68,7 @@ def _cocluster(
     if isinstance(op, Stored) and num_clusters > 1:
         # Disconnected blocks give a value of 1, which the SVD cannot tell from those just below it.
         suspect = fixed.singular_values[0] > 0.99 - lax.stop_gradient(settings.tol)
-        blocks = replace_if(suspect, lambda: block_numbers(op._frozen(), present), blocks)
+        blocks = replace_if(suspect, lambda: block_numbers(lax.stop_gradient(op), present), blocks)
         blocks = jnp.minimum(blocks, num_clusters - 1)
         if normalize:
             # Points of unit length are at most 2 apart, and those of different blocks now further.
