@@ -174,7 +174,8 @@ def polar_row(table, A, label=None, unique=True):
         jitted(jaxsvd.polar_factor),
         scipy=lambda A: lambda: scipy.linalg.polar(A)[0],
         jax=jitted(lambda A: by_svd(jnp, A)),
-        qdwh=jitted(jax.vmap(qdwh) if A.ndim == 3 else qdwh),
+        # Batched QDWH is left out on a GPU, to keep the run short.
+        qdwh=jitted(qdwh) if A.ndim == 2 else jitted(jax.vmap(qdwh)) if ON_CPU else None,
         torch=torch_call(by_svd),
     )
 
@@ -317,7 +318,6 @@ def gpu(report, peers):
         polar_row(table, gaussian(shape))
     table = Table(report, peers, "With gradients", ["jax", "torch"])
     loss_row(table, (100_000, 64, 3), rigid=True)
-    gradient_row(table, (1024, 1024))
     report.line(f"\n\\* Timed on {CHECKED} members and scaled up.")
 
 

@@ -111,7 +111,7 @@ def other(report, name, small):
         script, out = Path(__file__).with_name(f"bench_{name}.py"), Path(folder, "tables.md")
         section = {"alignment": "rotations"}.get(name, "gpu") if small else "gpu"
         command = [sys.executable, script, "--only", section, "--out", out, *OTHERS[name]]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(command, check=True, stdout=sys.stderr)
         report.line(out.read_text().partition("\n")[2].rstrip())
 
 

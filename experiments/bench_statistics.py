@@ -310,52 +310,10 @@ def bench_stream(report):
 
 
 def bench_gpu(report):
-    import torch
-
-    on_gpu = jax.default_backend() == "gpu"
-    device, (n, d) = ("cuda", (100000, 512)) if on_gpu else ("cpu", (2000, 32))
-    loss_rows(report, [(8192, 512), (2048, 128)] if on_gpu else [(256, 16)], device)
-
-    def torch_whitened(X):
-        X = X - X.mean(0)
-        w, V = torch.linalg.eigh(X.T @ X / (len(X) - 1))
-        return X, (V / w.sqrt()) @ V.T
-
-    def torch_cca(X, Y):
-        (X, A), (Y, B) = torch_whitened(X), torch_whitened(Y)
-        U, S, Vh = torch.linalg.svd(A @ (X.T @ Y / (len(X) - 1)) @ B)
-        return S, A @ U, B @ Vh.T
-
-    def torch_pls(X, Y):
-        return torch.linalg.svd((X - X.mean(0)).T @ (Y - Y.mean(0)) / (len(X) - 1))[1:]
-
-    def correlations(X, Y):
-        return (jaxsvd.cca(X, Y).correlations,)
-
-    def covariances(X, Y):
-        return (jaxsvd.pls(X, Y, k=10).covariances,)
-
-    report.table("Fits", *COLUMNS)
-    for condition in 1, 1e4:
-        pair = views(n, d, d, condition)
-        arrays, tensors = (
-            list(map(jnp.asarray, pair)),
-            [torch.tensor(A, device=device) for A in pair],
-        )
-        name = label(n, d, condition=condition)
-        compare(
-            report,
-            f"ZCA, {name}",
-            functools.partial(whiten, arrays[0]),
-            {"PyTorch eigh": lambda X=tensors[0]: torch.matmul(*torch_whitened(X))},
-            whiteness,
-        )
-        fits = [("CCA", correlations, torch_cca), ("PLS, k = 10", covariances, torch_pls)]
-        for title, ours, peer in fits if condition == 1 else []:
-            off = off_by(exact_values(*pair, whiten=title == "CCA"))
-            peers = {"PyTorch": functools.partial(peer, *tensors)}
-            call = functools.partial(ours, *arrays)
-            compare(report, f"{title}, {name}", call, peers, lambda fit, off=off: off(fit[0]))
+    if jax.default_backend() == "gpu":
+        loss_rows(report, [(8192, 512), (2048, 128)], "cuda")
+    else:
+        loss_rows(report, [(256, 16)], "cpu")
 
 
 SECTIONS = {

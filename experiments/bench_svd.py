@@ -14,6 +14,7 @@ import svd_inputs
 import svd_peers
 from harness import Report, ms, seconds
 from jax.experimental.sparse import BCOO
+from threadpoolctl import threadpool_limits
 
 import jaxsvd
 
@@ -30,7 +31,8 @@ def ours(A, k, function=jaxsvd.svd):
 
 def compare(report, title, cases, ladders, forms, function=jaxsvd.svd):
     """One row for each shape and k: the fastest peer, then jaxsvd on each form of the input."""
-    report.table(title, "Matrix", "k", "Fastest peer, ms", *(f"{form}, ms" for form in forms))
+    columns = [f"{form}, ms" for form in forms] + ["One BLAS thread, ms"]
+    report.table(title, "Matrix", "k", "Fastest peer, ms", *columns)
     ratios = {}
     for name, A, exact in cases:
         held = [convert(A) for convert in forms.values()]
@@ -38,6 +40,8 @@ def compare(report, title, cases, ladders, forms, function=jaxsvd.svd):
             peer, peer_name, _ = svd_peers.fastest(ladders(A, k), exact[:k])
             first, _, tol = svd_peers.fastest(ours(held[0], k, function), exact[:k])
             rest = [seconds(functools.partial(function, B, k, tol=tol)) for B in held[1:]]
+            with threadpool_limits(1, "blas"):
+                rest.append(seconds(functools.partial(function, held[0], k, tol=tol)))
             ratios.setdefault(name, []).append([peer / time for time in (first, *rest)])
             cells = (f"{ms(time)} ({peer / time:.1f}x)" for time in (first, *rest))
             report.row(f"{name}, {A.shape[0]} x {A.shape[1]}", k, f"{ms(peer)} {peer_name}", *cells)

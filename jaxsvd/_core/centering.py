@@ -14,11 +14,16 @@ ColumnMap = Callable[[Array, Array], Array]
 _PANEL = 32
 
 
+def _by_row(op: Operator, values: Array, rows: Array) -> Array:
+    """``values[rows]``; for a dense matrix without the gather, which would collect sharded rows."""
+    return values[:, None] if isinstance(op, Dense) else take(values, rows)
+
+
 def drop_rows(op: Operator, weights: Array | None) -> Operator:
     """Zero the stored rows of weight 0, which may hold anything."""
     if weights is None or not isinstance(op, Stored):
         return op
-    return op._map(lambda x, i, j: jnp.where(take(weights, i) == 0, 0, x))
+    return op._map(lambda x, i, j: jnp.where(_by_row(op, weights, i) == 0, 0, x))
 
 
 def scale(op: Operator, rows: Array | None = None, columns: Array | None = None) -> Operator:
@@ -40,16 +45,17 @@ def subtract(op: Operator, mean: Array, weights: Array | None = None) -> Operato
     if isinstance(op, Dense):
         return Dense(op.array - mean[None, :])
     if isinstance(op, Stored):
-        shift = jnp.where(_fully_stored(op, weights), mean, 0)
+        shift = jnp.where(_unstored_rows(op, weights) == 0, mean, 0)
         op, mean = op._map(lambda x, i, j: x - take(shift, j)), mean - shift
     return Updated(op, jnp.ones((op.shape[0], 1), op.dtype), -mean[None, :])
 
 
-def _fully_stored(op: Stored, weights: Array | None) -> Array:
+def _unstored_rows(op: Stored, weights: Array | None) -> Array:
+    """How many rows of positive weight each column does not store."""
     if weights is None:
-        return op._column_sums(lambda x, i, j: jnp.ones(x.shape, jnp.int32)) == op.shape[0]
-    kept = (weights > 0).astype(jnp.int32)
-    return op._column_sums(lambda x, i, j: take(kept, i)) == kept.sum()
+        return op.shape[0] - op._column_sums(lambda x, i, j: jnp.ones(x.shape, jnp.int32))
+    kept = (weights > 0).astype(int)
+    return kept.sum() - op._column_sums(lambda x, i, j: take(kept, i))
 
 
 def _column_sums(op: Operator, f: EntryMap) -> Array:
@@ -74,13 +80,17 @@ class _Averages:
         self.shares = None if weights is None else weights / weights.sum()
         self.unstored = jnp.zeros(op.shape[1], real_dtype(op.dtype))
         if isinstance(op, Stored) and not isinstance(op, Dense):
-            stored = self._stored(lambda x, j: jnp.ones(x.shape, self.unstored.dtype))
-            self.unstored = jnp.where(_fully_stored(op, weights), 0, jnp.maximum(1 - stored, 0))
+            real, missing = self.unstored.dtype, _unstored_rows(op, weights)
+            if weights is None:
+                self.unstored = missing.astype(real) / op.shape[0]
+            else:
+                stored = self._stored(lambda x, j: jnp.ones(x.shape, real))
+                self.unstored = jnp.where(missing == 0, 0, jnp.maximum(1 - stored, 0))
 
     def _stored(self, f: ColumnMap) -> Array:
         if (shares := self.shares) is None:
             return _column_sums(self.op, lambda x, i, j: f(x, j)) / self.op.shape[0]
-        return _column_sums(self.op, lambda x, i, j: times(f(x, j), take(shares, i)))
+        return _column_sums(self.op, lambda x, i, j: times(f(x, j), _by_row(self.op, shares, i)))
 
     def of(self, f: ColumnMap) -> Array:
         d = self.op.shape[1]

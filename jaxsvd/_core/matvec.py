@@ -1,6 +1,5 @@
 """Matrix-free operators, from a function or from a loss's Hessian."""
 
-import inspect
 import itertools
 import math
 from collections.abc import Callable
@@ -9,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import Array, lax
-from jax.tree_util import Partial
 
 from jaxsvd._core.inputs import working_dtype
 from jaxsvd._core.operators import Operator
@@ -73,20 +72,16 @@ class _Program:
         return jax.core.eval_jaxpr(self.jaxpr, self.closure, *x, *self.args)
 
 
-def _call(f: Callable[..., Any], *args: Any) -> Any:
-    return f(*args)
-
-
 def _trace(f: Callable[..., Any], name: str, space: _Space, args: Any) -> tuple[_Program, Any]:
     """The program and its output's shapes. JAX caches the trace for as long as ``f`` lives."""
     if not callable(f):
         raise TypeError(f"{name} must be a function, got {type(f).__name__}")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, got {type(args).__name__}; write args=(value,)")
-    # A bound method is a new object at every look-up, so it is matched by equality instead.
-    f, *head = (_call, Partial(f)) if inspect.ismethod(f) else (f,)
+    if any(map(scipy.sparse.issparse, jax.tree.leaves(args))):
+        raise TypeError("args must hold arrays, got a SciPy matrix; wrap it with as_operator")
     with jax.default_matmul_precision("highest"):
-        traced, output = jax.make_jaxpr(f, return_shape=True)(*head, space.example, *args)
+        traced, output = jax.make_jaxpr(f, return_shape=True)(space.example, *args)
     closure, args = jax.tree.map(jnp.asarray, (list(traced.consts), jax.tree.leaves(args)))
     return _Program(closure, args, traced.jaxpr), output
 

@@ -32,6 +32,7 @@ def on_any_mesh(function: Callable[P, T]) -> Callable[P, T]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         if jax.device_count() == 1:
             return function(*args, **kwargs)
+        tree: Any
         leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_is_plain_list)
         arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
         types = [jax.typeof(x) for x in arrays.values()]

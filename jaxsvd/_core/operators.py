@@ -58,9 +58,13 @@ class Operator(abc.ABC):
         """``(A + A^H) / 2``."""
         return HermitianPart(self, None)
 
-    def _frozen(self) -> "Operator":
+    def _by_value(self) -> "Operator":
         """The same matrix for use where no derivative is taken, which can be cheaper."""
-        return lax.stop_gradient(self)
+        return self
+
+    def _frozen(self) -> "Operator":
+        """`_by_value`, held constant under differentiation."""
+        return lax.stop_gradient(self._by_value())
 
     @property
     def _entries(self) -> int | None:
@@ -233,10 +237,9 @@ class HermitianPart(Wrapper):
     def _rmatmat(self, Y: Array) -> Array:
         return self._matmat(Y)
 
-    def _frozen(self) -> Operator:
+    def _by_value(self) -> Operator:
         # The values may be Hermitian while their tangents are not, so only here is it safe.
-        frozen = super()._frozen()
-        return frozen if self.already is None else _OneSided(frozen)
+        return self if self.already is None else _OneSided(self)
 
 
 @pytree

@@ -3,6 +3,8 @@
 A woken worker spins for about 100 ms, and on few cores that halves the speed of XLA's products.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -29,10 +31,10 @@ def lower_inverse(L: Array) -> Array:
 def small_svd(A: Array, *, serial: bool = True) -> tuple[Array, Array, Array]:
     """The thin SVD of a finite matrix; ``serial`` if large products come before or after it."""
 
-    def default() -> tuple[Array, Array, Array]:
+    def default() -> Any:
         return lax.linalg.svd(A, full_matrices=False)
 
-    def by_qr() -> tuple[Array, Array, Array]:
+    def by_qr() -> Any:
         return lax.linalg.svd(A, full_matrices=False, algorithm=lax.linalg.SvdAlgorithm.QR)
 
     if max(A.shape) <= 32:

@@ -106,7 +106,7 @@ def _conjugate_gradients(
     def dot(X: Array, Y: Array) -> Array:
         return jnp.sum((X.conj() * Y).real, axis=0, keepdims=True)
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(state: Any) -> Any:
         X, R, P, energy, active, count = state
         KP = project_out(V, times(P, shifts) - near.product(P))
         curvature = dot(P, KP)
@@ -122,7 +122,6 @@ def _conjugate_gradients(
     P = precondition(B)
     energy = dot(B, P)
     goal = jnp.abs(energy) * jnp.clip(near.tol, 10 * jnp.finfo(B.dtype).eps, 0.1) ** 2
-    state: tuple[Array, ...]
     state = jnp.zeros_like(B), B, P, energy, jnp.abs(energy) > 0, jnp.int32(0)
     X = lax.while_loop(lambda s: s[4].any() & (s[5] < near.max_iters), step, state)[0]
     return jnp.where(jnp.isfinite(energy), X, jnp.nan)

@@ -63,7 +63,7 @@ class EigshResult(Unpacks):
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def _core(op: Operator, settings: Settings, k: int, which: str) -> tuple[Array, Array, Spectrum]:
-    op = op._frozen()
+    op = op._by_value()
     spectrum = leading(op, k, which, plan_krylov(op, k, which, warm_width(settings)), settings)
     finite = jnp.isfinite(spectrum.norm)
     w, V = nan_unless(finite, spectrum.values[:k]), nan_unless(finite, spectrum.vectors[:, :k])
@@ -109,7 +109,7 @@ def _core_jvp(k: int, which: str, primals: Any, tangents: Any) -> tuple[tuple, t
     dV = solve_outside(
         lambda X: times(op._matmat(X), unit), V, times(C, unit), times(dHV, unit), near
     )
-    C = move_apart(C, known.norm, positive=False)
+    C = move_apart(C, known.norm, positive=False, ascending=which == "smallest")
     return (V, C, spectrum), (dV, inner(V, dHV), zero_from_primal(spectrum, symbolic_zeros=True))
 
 

@@ -11,7 +11,7 @@ from jaxsvd._core.precision import adjoint, eps, inner, magnitude, matmul, recip
 Factors = tuple[Array, Array, Array]
 
 
-def move_apart(C: Array, norm: Array, *, positive: bool) -> Array:
+def move_apart(C: Array, norm: Array, *, positive: bool, ascending: bool = False) -> Array:
     """A diagonal core with its tied values separated, by a constant that is 0 for all others.
 
     A smooth loss of the factors has the derivative ``(f(s_i) - f(s_j)) / (s_i - s_j)`` between two
@@ -21,7 +21,8 @@ def move_apart(C: Array, norm: Array, *, positive: bool) -> Array:
     values = lax.stop_gradient(jnp.diagonal(C).real)
     k, precision = values.size, eps(C.dtype)
     step, norm = precision**0.5 * min(0.5, 2 / k**0.5), jnp.where(norm == 0, 1, norm)
-    order = jnp.argsort(values)
+    # Tied values come apart in the order in which they are returned.
+    order = jnp.argsort(values) if ascending else k - 1 - jnp.argsort(values[::-1])
     values = values[order] / norm
 
     least = step * jnp.abs(values) + 4 * precision

@@ -59,6 +59,10 @@ def plan_krylov(op: Operator, k: int, which: str, warm: int = 0) -> Plan | None:
     steps = min(max(3 if warm else 6, keep // block), (d - keep) // block - 1)
     if jax.default_backend() == "cpu" and keep + 2 * block <= _SERIAL_LAPACK:
         steps = min(steps, (_SERIAL_LAPACK - keep) // block)
+    if which == "smallest" and not warm:
+        # This end is usually crowded. Long cycles need far fewer restarts, each of which rounds.
+        steps = max(steps, min(240, d // 4) // block)
+        steps = min(steps, (d - keep) // block - 1)
     if steps < (2 if dense else 1):
         return None
     size = keep + steps * block

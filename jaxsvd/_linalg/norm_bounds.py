@@ -77,8 +77,11 @@ def lanczos_norm(op: Operator, settings: Settings) -> Array:
         )
         unit = magnitude(largest)
         value = _largest(e, 2 * steps, unit)
-        _, total = _sturm(e, 2 * steps, unit, value[None] * (1 + settings.tol + 10 * eps(real)))
-        done = (total[0] >= 2 * d / _RISK**2) | ~(largest > 0) | ~jnp.isfinite(largest)
+        margin = (settings.tol + 10 * eps(real)) * jnp.array([1, -1], real)
+        above, total = _sturm(e, 2 * steps, unit, value * (1 + margin))
+        # The bound holds only above T's spectrum, so the value must be seen to bracket its top.
+        bounded = above[0] & ~above[1] & (total[0] >= 2 * d / _RISK**2)
+        done = bounded | ~(largest > 0) | ~jnp.isfinite(largest)
         value = jnp.where(largest == 0, 0, value * unit)
         return chain, largest, nan_unless(done & jnp.isfinite(largest), value), done
 

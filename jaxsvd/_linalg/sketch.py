@@ -11,7 +11,7 @@ from jaxsvd._core.conversion import to_operator
 from jaxsvd._core.inputs import Matrix, as_key, check_choice, check_count
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
-from jaxsvd._core.precision import adjoint, times
+from jaxsvd._core.precision import adjoint, nan_unless, times
 from jaxsvd._core.sparse import Sparse
 from jaxsvd._core.sparse_formats import from_rows
 
@@ -40,6 +40,11 @@ def sketch_rows(key: Array, kind: str, size: int, n: int, first: Array | int, co
 
 @functools.partial(jax.jit, static_argnames=("size", "kind"))
 def _sketch(op: Operator, size: int, key: Array, kind: str) -> Array:
+    SA = _product(op, size, key, kind)
+    return nan_unless(jnp.isfinite(SA).all(), SA)
+
+
+def _product(op: Operator, size: int, key: Array, kind: str) -> Array:
     n, d = op.shape
     if kind != "gaussian" and isinstance(op, Dense | Sparse):
         values, rows = _signs(key, kind, size, n)

@@ -278,4 +278,4 @@ def impute(
     # Only the top value must be accurate, and it converges first; the rest is a start.
     first = as_settings(data.values, key=key, tol=3e-3)
     fields = _impute(data, k, bool(center), options, _as_init(init, data, k), first)
-    return warn_unless_converged(ImputeResult(*fields, data), "impute")
+    return warn_unless_converged(ImputeResult(*fields, _data=data), "impute")

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxsvd._core.centering import scale
 from jaxsvd._core.inputs import Matrix, check_count
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Operator, Stored
 from jaxsvd._core.precision import adjoint, column_norms, reciprocal, times
 from jaxsvd._core.results import pytree, warn_unless_converged
@@ -42,10 +43,12 @@ class PCAResult:
     num_iters: Array
     """The SVD's iterations."""
 
+    @on_any_mesh
     def transform(self, X: Matrix) -> Array:
         """The scores of dense or sparse rows, ``((X - mean) / std) @ components^H``."""
         return transform(X, self.mean, _loadings(self.components, self.std))
 
+    @on_any_mesh
     def inverse_transform(self, Z: Matrix) -> Array:
         """The rows that have these scores, ``(Z @ components) * std + mean``."""
         return transform(Z, None, times(self.components, self.std), "Z", offset=self.mean)
@@ -93,6 +96,7 @@ def _pca(
     )
 
 
+@on_any_mesh
 def pca(
     X: Matrix,
     k: int,
@@ -115,7 +119,8 @@ def pca(
             `Summary` of one.
         k: How many components, from 1 to ``min(n, d)``.
         center: Whether to subtract the column means.
-        standardize: Whether to divide by the column standard deviations.
+        standardize: Whether to divide by the column standard deviations, which without centring
+            are taken about 0.
         weights: One non-negative weight a row, as ``aweights`` in ``numpy.cov``. A row of weight 0
             is dropped, even if it holds NaN.
         key, tol, max_iters: As in `svd`.

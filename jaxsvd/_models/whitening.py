@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxsvd._core.centering import scale
 from jaxsvd._core.inputs import Matrix, as_nonnegative, check_choice, check_count
+from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import (
     adjoint,
@@ -55,10 +56,12 @@ class WhiteningResult:
         """(d, d), or (d, k) for PCA with k. For ZCA with k it is built on each use."""
         return self._forward if self._axes is None else matmul(self._forward, self._axes)
 
+    @on_any_mesh
     def transform(self, X: Matrix) -> Array:
         """The whitened rows of a dense or sparse X."""
         return transform(X, self.mean, self._forward, then=self._axes)
 
+    @on_any_mesh
     def inverse_transform(self, Z: Matrix) -> Array:
         """The rows that whiten to Z, and have no part in a direction that maps to zero."""
         if self._axes is None:
@@ -142,6 +145,7 @@ def _whitening(
     return WhiteningResult(mean, rank, converged & finite, num_iters, forward, backward, axes)
 
 
+@on_any_mesh
 def whitening(
     X: Matrix,
     *,

@@ -45,21 +45,25 @@ def test_the_hessian_operator_matches_jax_hessian(seed):
 
 
 def test_new_args_and_params_compile_nothing():
-    class Model:
-        def loss(self, params, X):
-            return quartic(params, X)
-
-    model = Model()
-
     def run(seed):
         A, params = gaussian((6, 3), seed), {"b": np.float64(seed), "w": gaussian(3, seed)}
         jaxsvd.hessian_operator(quartic, params, args=(A,)) @ np.ones(4)
-        jaxsvd.hessian_operator(model.loss, params, args=(A,)) @ np.ones(4)
         return jaxsvd.from_matvec(multiply, np.zeros(3), args=(A,)) @ np.ones(3)
 
     run(0)
     with no_compilation():
         assert_close(run(1), gaussian((6, 3), 1).sum(axis=1), 1e-15)
+
+
+def test_a_method_sees_its_object_as_it_is_now():
+    class Model:
+        def multiply(self, x):
+            return self.gain * x
+
+    model = Model()
+    for gain in 1.0, 5.0:
+        model.gain = gain
+        assert jaxsvd.from_matvec(model.multiply, 0.0) @ [1] == gain
 
 
 def test_closures_that_differ_only_in_their_constants_are_not_confused():

@@ -133,6 +133,14 @@ def test_the_gradient_of_a_sparse_product_in_the_vector_scatters_nothing():
     )
 
 
+def test_an_operator_does_not_alias_numpy_input():
+    for size in range(60, 70):
+        A = np.ones((size, 8))
+        op = jaxsvd.as_operator(A)
+        A[:] = 0
+        assert np.asarray(op.array).all()
+
+
 def test_operators_pickle_and_print():
     A = holed((9, 7))
     op = pickle.loads(pickle.dumps(jaxsvd.as_operator(FORMATS["csr"](A))))

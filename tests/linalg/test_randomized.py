@@ -59,6 +59,7 @@ def test_non_finite_input_gives_nan():
     A = np.eye(60, 50, dtype=np.float32)
     A[3, 3] = np.inf
     assert all(np.isnan(x).all() for x in jaxsvd.randomized_svd(A, 5, key=jax.random.key(0)))
+    assert np.isnan(jaxsvd.sketch(A, 5, key=jax.random.key(0))).all()
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -71,6 +71,12 @@ def test_standardizing_ignores_units_and_constant_columns(form):
     assert (fit.std[6:] == 1).all()
 
 
+def test_a_nearly_full_sparse_column_keeps_its_variance():
+    X = np.ones((50_000, 1), np.float32)
+    X[0] = 0
+    assert_close(jaxsvd.pca(FORMATS["csr"](X), 1, standardize=True).std, [50_000**-0.5], 1e-5)
+
+
 def test_without_centring_it_is_the_svd():
     X = data(0)
     fit = jaxsvd.pca(X, 2, center=False)
