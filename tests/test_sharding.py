@@ -8,6 +8,9 @@ import pytest
 
 from tests.calls import TALL
 
+# These run only code that others in the table also run.
+NAMES = [name for name in TALL if name not in ("low_rank", "polar_factor", "kabsch")]
+
 
 def start(*arguments, devices=4):
     settings = {
@@ -32,7 +35,7 @@ def assert_succeed(*processes):
 
 @pytest.mark.parametrize("part", range(4))
 def test_row_sharded_input_stays_sharded_forward_and_backward(part):
-    assert_succeed(start("dense", *list(TALL)[part::4]))
+    assert_succeed(start("dense", *NAMES[part::4]))
 
 
 @pytest.mark.parametrize("check", ["eager", "sparse"])

@@ -30,8 +30,6 @@ def on_any_mesh(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        if jax.device_count() == 1:
-            return function(*args, **kwargs)
         tree: Any
         leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_is_plain_list)
         arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
