@@ -277,5 +277,5 @@ def impute(
     )
     # Only the top value must be accurate, and it converges first; the rest is a start.
     first = as_settings(data.values, key=key, tol=3e-3)
-    fields = _impute(data, k, bool(center), options, _as_init(init, data, k), first)
-    return warn_unless_converged(ImputeResult(*fields, _data=data), "impute")
+    fields: Any = *_impute(data, k, bool(center), options, _as_init(init, data, k), first), data
+    return warn_unless_converged(ImputeResult(*fields), "impute")
