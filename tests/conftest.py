@@ -1,13 +1,29 @@
 """Tests run with 64-bit types available, and with every implicit promotion refused."""
 
+import gc
+import os
+
 import hypothesis
 import jax
 import pytest
+
+# Most programs here run once, so compiling them is the cost. Set XLA_FLAGS="" to optimize them.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Tracing makes millions of short-lived objects, and each collection walks every cached program.
+gc.set_threshold(100_000)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=15
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_programs():
+    """A compiled program holds memory maps, and XLA crashes at Linux's limit of 65,530."""
+    yield
+    jax.clear_caches()
+    gc.collect()
 
 
 @pytest.fixture(autouse=True)
