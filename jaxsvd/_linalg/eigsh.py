@@ -21,15 +21,18 @@ from jaxsvd._core.precision import (
     abs2,
     column_norms,
     eps,
+    finite_or_zero,
+    hermitian_part,
     inner,
     magnitude,
+    matmul,
     nan_unless,
     reciprocal,
     times,
 )
 from jaxsvd._core.results import Unpacks, pytree, warn_unless_converged
 from jaxsvd._linalg.complement import Neighbours, directional, solve_outside
-from jaxsvd._linalg.dense_spectra import Spectrum, allowed_residuals
+from jaxsvd._linalg.dense_spectra import Spectrum, allowed_residuals, eigen_pairs
 from jaxsvd._linalg.factors import move_apart, phases, split_core
 from jaxsvd._linalg.krylov_plan import plan_krylov
 from jaxsvd._linalg.leading import (
@@ -69,13 +72,19 @@ def _core(op: Operator, settings: Settings, k: int, which: str) -> tuple[Array, 
     w, V = nan_unless(finite, spectrum.values[:k]), nan_unless(finite, spectrum.vectors[:, :k])
     R = op._matmat(V) - times(V, w)
 
-    def smoothed() -> tuple[Array, Array]:
+    def excess(w: Array, R: Array) -> Array:
+        allowed = allowed_residuals(w, spectrum.norm, settings.tol)
+        return jnp.max(column_norms(R) * reciprocal(allowed))
+
+    def refined() -> tuple[Array, Array, Array]:
         # The rounding of many restarts is spread over the spectrum, so a step or two of steepest
         # descent on the residual removes most of it.
-        return lax.fori_loop(0, 3, lambda _, x: _smooth(op, w, spectrum.norm, *x), (V, R))
+        state = w, *lax.fori_loop(0, 3, lambda _, x: _smooth(op, w, spectrum.norm, *x), (V, R))
+        turned = _rediagonalize(which, *state)
+        better = excess(turned[0], turned[2]) < excess(w, state[2])
+        return jax.tree.map(lambda new, old: jnp.where(better, new, old), turned, state)
 
-    drifted = column_norms(R) > allowed_residuals(w, spectrum.norm, settings.tol)
-    V, R = replace_if(spectrum.converged & drifted.any(), smoothed, (V, R))
+    w, V, R = replace_if(spectrum.converged & (excess(w, R) > 1), refined, (w, V, R))
     residuals = column_norms(R)
     converged = confirmed(spectrum, residuals, settings.tol)
     spectrum = spectrum._replace(residuals=residuals, converged=converged)
@@ -89,6 +98,17 @@ def _smooth(op: Operator, w: Array, norm: Array, V: Array, R: Array) -> tuple[Ar
     length = jnp.sum(P.conj() * KP, axis=0).real * reciprocal(abs2(KP).sum(axis=0))
     length = jnp.clip(length, -2, 2)
     return V - times(P, length), R - times(KP, length * norm)
+
+
+def _rediagonalize(which: str, w: Array, V: Array, R: Array) -> tuple[Array, Array, Array]:
+    """Clear the part of the residuals that lies inside the subspace, left by the larger eigh."""
+    orthogonalizer = 1.5 * jnp.eye(len(w), dtype=V.dtype) - inner(V, V) / 2
+    V, Y = matmul(V, orthogonalizer), matmul(R + times(V, w), orthogonalizer)
+    unit = magnitude(w)
+    C, _ = finite_or_zero(hermitian_part(times(inner(V, Y), 1 / unit)))
+    w, Q = eigen_pairs(C, which)
+    V = matmul(V, Q)
+    return w * unit, V, matmul(Y, Q) - times(V, w * unit)
 
 
 @functools.partial(_core.defjvp, symbolic_zeros=True)

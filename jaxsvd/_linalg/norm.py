@@ -37,7 +37,11 @@ def largest_singular_value(op: Operator, settings: Settings, known: Array | None
     def solve() -> Array:
         if isinstance(op, Dense) and min(op.shape) <= _LARGEST_DIRECT:
             return leading(tall(op), 1, "svd", None, settings).norm
-        return lanczos_norm(tall(op._frozen()), settings)
+        if jax.default_backend() == "cpu":
+            return lanczos_norm(tall(op._frozen()), settings)
+        # An accelerator waits for the host at each trip of the chain's scalar loops.
+        _, C, _, spectrum = svd_core(op._frozen(), 1, settings)
+        return nan_unless(spectrum.converged, C[0, 0].real)
 
     return solve() if known is None else replace_if(~(known > 0), solve, known)
 
@@ -69,7 +73,7 @@ def spectral_norm(
 
     Lanczos bidiagonalization runs until a value above ``(1 + tol)`` times the answer is very
     unlikely to exist. An iteration multiplies one vector by A and one by its adjoint, and memory
-    beyond A is O(n + d).
+    beyond A is O(n + d). On an accelerator this is ``svd(A, 1)``, with its blocks of vectors.
 
     The derivative is ``u v^H``, from the top vectors of `svd`, and needs no linear solve. It exists
     where the top value is simple. At a tie it is that of one pair of vectors, and at A = 0 it is 0.

@@ -8,6 +8,7 @@ from hypothesis import given
 from jax.experimental.sparse import BCOO
 
 import jaxsvd
+from jaxsvd._linalg.dense_spectra import eigen_pairs
 from tests.matrices import (
     SPECTRA,
     assert_close,
@@ -70,6 +71,16 @@ def test_it_matches_scipy_on_any_spectrum_at_any_scale(n, k, which, dtype, spect
 )
 def test_negative_zero_and_repeated_values(w):
     A = with_eigenvalues(w)
+    assert_wanted_pairs(A, jaxsvd.eigsh(A, 30))
+
+
+def test_a_trace_of_the_top_vector_in_the_others_is_refined_away(as_if_on_gpu, monkeypatch):
+    def imprecise(M, which):
+        w, Q = eigen_pairs(M, which)
+        return w, Q.at[:, 1:30].add(Q[:, :1] * 3e-6)
+
+    monkeypatch.setattr("jaxsvd._linalg.krylov.eigen_pairs", imprecise)
+    A = with_eigenvalues(SPECTRA["spiked"](N) * np.resize([1, -1], N))
     assert_wanted_pairs(A, jaxsvd.eigsh(A, 30))
 
 

@@ -36,6 +36,12 @@ def test_a_top_value_just_above_a_large_cluster_is_found_from_every_start():
     assert_close(jax.vmap(lambda key: spectral_norm(op, key=key))(keys), np.ones(100), 1e-5)
 
 
+def test_the_accelerator_route_meets_its_tolerance(as_if_on_gpu):
+    for S in 1 / np.arange(1, 201), np.linspace(1, 0.5, 200):
+        assert_close(spectral_norm(with_spectrum((220, 200), S, 0, np.float32), tol=1e-4), 1, 1e-4)
+    assert np.isnan(spectral_norm(np.full((220, 200), np.inf, np.float32)))
+
+
 def test_norm_is_not_the_spectral_radius():
     assert spectral_norm([[0, 2], [0, 0]]) == 2
 
