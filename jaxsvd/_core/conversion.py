@@ -5,7 +5,8 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from jaxsvd._core.inputs import Matrix, as_matrix, check_matrix_shape, is_sparse
-from jaxsvd._core.operators import Dense, Operator, Stored
+from jaxsvd._core.operators import Adjoint, Conjugate, Dense, Operator, Stored
+from jaxsvd._core.sparse import Sparse
 from jaxsvd._core.sparse_formats import from_sparse
 from jaxsvd._core.sparse_sharded import shard_rows
 
@@ -20,6 +21,19 @@ def to_operator(A: Matrix, name: str) -> Operator:
     if callable(A):
         raise TypeError(f"{name} must be a matrix, got {A!r}; wrap a product with from_matvec")
     return Dense(as_matrix(A, name))
+
+
+def to_data(X: Matrix, name: str) -> Operator:
+    """`to_operator` for what reads single entries: a lazy transpose is carried out if it can be."""
+    op = to_operator(X, name)
+    if not isinstance(op, Adjoint | Conjugate):
+        return op
+    base = to_data(op.base, name)
+    if not isinstance(base, Dense | Sparse):
+        return op
+    if isinstance(op, Adjoint):
+        base = Dense(base.array.T) if isinstance(base, Dense) else base.T
+    return base._map(lambda x, i, j: x.conj()) if op.dtype.kind == "c" else base
 
 
 def cast(op: Operator, dtype: DTypeLike, name: str) -> Operator:

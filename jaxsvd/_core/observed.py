@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.conversion import to_data
 from jaxsvd._core.inputs import Matrix, as_array, is_traced
 from jaxsvd._core.operators import Dense, EntryMap, Stored
 from jaxsvd._core.precision import adjoint, matmul
@@ -80,7 +80,7 @@ def _masked(values: Array, mask: Array) -> Array:
 
 def as_observed(X: Matrix, observed: Any, name: str) -> Observed:
     """The stored entries of sparse input, or those of dense input that are observed and not NaN."""
-    op = to_operator(X, name)
+    op = to_data(X, name)
     if isinstance(op, Sparse):
         if observed is not None:
             raise ValueError(

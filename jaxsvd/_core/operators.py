@@ -103,7 +103,11 @@ class Operator(abc.ABC):
         return NotImplemented if is_sparse(X) else (self.T @ as_array(X, "X").T).T
 
     def __repr__(self) -> str:
-        return f"Operator(shape={self.shape}, dtype={self.dtype})"
+        try:
+            return f"Operator(shape={self.shape}, dtype={self.dtype})"
+        except AttributeError:
+            # jax.tree.map may have put anything in the place of the arrays.
+            return "Operator(...)"
 
 
 @jax.jit

@@ -1,6 +1,7 @@
-"""What all results share: they are frozen pytrees, some unpack, and failure warns."""
+"""What all results share: they are frozen pytrees, print briefly, may unpack, and warn."""
 
 import dataclasses
+import textwrap
 import warnings
 from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar, dataclass_transform
@@ -18,9 +19,30 @@ class ConvergenceWarning(RuntimeWarning):
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def pytree(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree whose leaves are its non-`static` fields."""
-    default_repr = cls.__repr__ is object.__repr__
-    frozen = dataclasses.dataclass(frozen=True, eq=False, repr=default_repr)(cls)
+    if cls.__repr__ is object.__repr__:
+        cls.__repr__ = _outline  # type: ignore[assignment,method-assign]
+    frozen = dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
     return jax.tree_util.register_dataclass(frozen)
+
+
+def _outline(result: Any) -> str:
+    """The public fields: the value of each known scalar, and the type and shape of other arrays."""
+    names = [field.name for field in dataclasses.fields(result) if not field.name.startswith("_")]
+    fields = [f"{name}={_describe(getattr(result, name))}" for name in names]
+    if len(line := f"{type(result).__name__}({', '.join(fields)})") <= 100:
+        return line
+    lines = textwrap.indent(",\n".join(fields), "    ")
+    return f"{type(result).__name__}(\n{lines},\n)"
+
+
+def _describe(value: Any) -> str:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
+        return repr(value)
+    unknown = isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct)
+    if value.shape or unknown or (isinstance(value, jax.Array) and value.is_deleted()):
+        return f"{value.dtype}{list(value.shape)}"
+    number = value.item()  # type: ignore[union-attr]
+    return f"{number:.6g}" if isinstance(number, float | complex) else repr(number)
 
 
 def static() -> Any:

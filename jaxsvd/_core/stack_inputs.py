@@ -2,7 +2,8 @@
 
 from jax import Array
 
-from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.conversion import to_data
+from jaxsvd._core.dense_limit import USE_FACTORS, check_dense
 from jaxsvd._core.inputs import Matrix, as_matrix, is_sparse
 from jaxsvd._core.operators import Dense, Operator
 
@@ -10,7 +11,7 @@ from jaxsvd._core.operators import Dense, Operator
 def as_stack_or_operator(A: Matrix, name: str, *, keep_half: bool = False) -> Array | Operator:
     """Dense input as an array, and all other input as an operator."""
     if is_sparse(A) or isinstance(A, Operator) or callable(A):
-        op = to_operator(A, name)
+        op = to_data(A, name)
         return op.array if isinstance(op, Dense) else op
     return as_matrix(A, name, batched=True, keep_half=keep_half)
 
@@ -20,4 +21,7 @@ def as_stack(A: Matrix, name: str, *, square: bool = False, keep_half: bool = Fa
     A = as_stack_or_operator(A, name, keep_half=keep_half)
     if square and A.shape[-2] != A.shape[-1]:
         raise ValueError(f"{name} must be square in its last two axes, got shape {A.shape}")
-    return A._dense() if isinstance(A, Operator) else A
+    if not isinstance(A, Operator):
+        return A
+    check_dense(A.shape, f"a result with the shape of {name}", USE_FACTORS, A)
+    return A._dense()

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsvd._core.dense_limit import USE_FACTORS, check_dense, check_rank
 from jaxsvd._core.inputs import (
     Matrix,
     Scalar,
     check_choice,
-    check_count,
     working_dtype,
 )
 from jaxsvd._core.meshes import on_any_mesh
@@ -111,6 +111,9 @@ def polar(
     A = as_stack_or_operator(A, "A")
     side = check_choice(side, "side", ("right", "left"))
     method = check_choice(method, "method", _METHODS)
+    check_dense(A.shape, "W", USE_FACTORS, A)
+    size = A.shape[-1 if side == "right" else -2]
+    check_dense((size, size), f"P with {side=}", "take the other side, or use polar_factor", A)
     result = _polar(A, *iteration_limits(tol, max_iters, A.dtype), side, method)
     return warn_unless_converged(result, "polar")
 
@@ -162,8 +165,9 @@ def polar_factor(
     """
     A = as_stack_or_operator(A, "A", keep_half=True)
     method = check_choice(method, "method", _METHODS)
+    check_dense(A.shape, "polar_factor", USE_FACTORS, A)
     if k is not None:
-        k = check_count(k, "k", high=min(A.shape[-2:]))
+        k = check_rank(k, A)
         k = None if k == min(A.shape[-2:]) else k
     return _polar_factor(
         A, checked_settings(A.shape[-2:], A.dtype, k, key, tol, max_iters), k, method

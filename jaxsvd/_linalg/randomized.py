@@ -6,6 +6,7 @@ import jax
 from jax import Array, lax
 
 from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.dense_limit import check_dense, check_rank
 from jaxsvd._core.inputs import Matrix, as_key, check_choice, check_count
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
@@ -81,8 +82,9 @@ def randomized_svd(
         [1.   0.5  0.25]
     """
     op = to_operator(A, "A")
-    k = check_count(k, "k", high=min(op.shape))
+    k = check_rank(k, op)
     size = min(k + check_count(oversample, "oversample", low=0), *op.shape)
+    check_dense((max(op.shape), size), f"oversample={oversample}", "pass a smaller one", op)
     num_iters = check_count(num_iters, "num_iters", low=0)
     return _randomized_svd(
         op, k, as_key(key), size, num_iters, check_choice(sketch, "sketch", KINDS)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.dense_limit import check_dense
 from jaxsvd._core.inputs import Matrix, as_key, check_choice, check_count
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
@@ -81,4 +82,6 @@ def sketch(A: Matrix, size: int, *, key: Array, kind: str = "sparse_sign") -> Ar
         (40, 3)
     """
     kind, size = check_choice(kind, "kind", KINDS), check_count(size, "size")
-    return _sketch(to_operator(A, "A"), size, as_key(key), kind)
+    op = to_operator(A, "A")
+    check_dense((size, op.shape[1]), f"size={size}", "pass a smaller size", op)
+    return _sketch(op, size, as_key(key), kind)

@@ -7,7 +7,8 @@ import jax
 from jax import Array
 
 from jaxsvd._core.conversion import to_operator
-from jaxsvd._core.inputs import Matrix, check_count
+from jaxsvd._core.dense_limit import USE_FACTORS, check_dense, check_rank
+from jaxsvd._core.inputs import Matrix
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import adjoint, finite_or_zero, matmul, nan_unless, times
@@ -87,7 +88,7 @@ def svd(
         [4. 3.] (4, 2) (2, 4)
     """
     op = to_operator(A, "A")
-    k = check_count(k, "k", high=min(op.shape))
+    k = check_rank(k, op)
     init = adjoint(init.Vh) if hasattr(init, "Vh") else init
     settings = as_settings(op, key=key, init=init, tol=tol, max_iters=max_iters)
     return warn_unless_converged(truncated_svd(op, k, settings), "svd")
@@ -127,5 +128,6 @@ def low_rank(
          [2. 2.]]
     """
     op = to_operator(A, "A")
-    k = check_count(k, "k", high=min(op.shape))
+    k = check_rank(k, op)
+    check_dense(op.shape, "low_rank", USE_FACTORS, op)
     return _low_rank(op, k, as_settings(op, key=key, tol=tol, max_iters=max_iters))

@@ -11,6 +11,7 @@ from jax.custom_derivatives import zero_from_primal
 
 from jaxsvd._core.control import replace_if
 from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.dense_limit import check_dense
 from jaxsvd._core.inputs import Matrix, as_key, check_choice, check_count
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Adjoint, Conjugate, Operator, Stored
@@ -216,5 +217,8 @@ def estimate_trace(
     op, method = to_operator(A, "A"), check_choice(method, "method", METHODS)
     check_square(op, "")
     budget = check_count(num_matvecs, "num_matvecs", low=4, high=MOST_MATVECS)
+    if tol is None and method != "hutchinson" and budget < op.shape[0] and not stored_part(op)[0]:
+        way_out = "pass fewer, a tol, or method='hutchinson'"
+        check_dense((op.shape[0], budget), f"num_matvecs={budget}", way_out, op)
     result = trace_estimate(op, as_key(key), as_tol(tol, op), budget, method)
     return warn_unless_converged(result, "estimate_trace", limit="num_matvecs")

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._core.control import replace_if
+from jaxsvd._core.dense_limit import check_dense
 from jaxsvd._core.inputs import Matrix, as_nonnegative, is_traced
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
@@ -39,13 +40,22 @@ class _Side(NamedTuple):
     whitener: Whitener
 
 
+def _whitened_width(op: Operator) -> int:
+    """The columns of a view or, if they far outnumber its rows, those of its `row_space`."""
+    n, d = op.shape
+    return n if d > max(1.5 * n, 256) else d
+
+
 def _whiten_both(
     X: Operator, Y: Operator, ridge: Array, weights: Array | None
 ) -> tuple[list[_Side], Array, Array]:
     """Each view's whitener, the covariance between the whitened views, and whether it is valid."""
-    (n, p), q = X.shape, Y.shape[1]
+    p, q = X.shape[1], Y.shape[1]
     views = [moments(op, weights, True) for op in (X, Y)]
-    spaces = [row_space(view) if len(view.std) > max(1.5 * n, 256) else None for view in views]
+    spaces = [
+        row_space(view) if _whitened_width(op) < op.shape[1] else None
+        for view, op in zip(views, (X, Y), strict=True)
+    ]
     problems = [
         Problem(view, None) if space is None else Problem(space.view, jnp.ones_like(ridge))
         for view, space in zip(views, spaces, strict=True)
@@ -134,6 +144,9 @@ def _cca_loss(
 
 def _checked(X: Matrix, Y: Matrix, k: Any, ridge: Any, weights: Any, **solver: Any) -> tuple:
     X, Y, k, weights = as_views(X, Y, k, weights)
+    for name, op in ("X", X), ("Y", Y):
+        way_out = "reduce its columns with pca first, or use pls"
+        check_dense((_whitened_width(op),) * 2, f"whitening {name}", way_out, op)
     ridge = as_nonnegative(ridge, "ridge", X.dtype)
     if not is_traced(ridge) and ridge == 0:
         with jax.ensure_compile_time_eval():

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._core.control import replace_if
-from jaxsvd._core.inputs import Matrix, as_key, check_count
+from jaxsvd._core.dense_limit import check_rank
+from jaxsvd._core.inputs import Matrix, as_key, check_flag
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Operator, Stored
 from jaxsvd._core.precision import magnitude, reciprocal, times
@@ -134,11 +135,11 @@ def cocluster(
         [ 0  1  0 -1] [0 1 0 1]
     """
     op = as_bipartite(X)
-    num_clusters = check_count(num_clusters, "num_clusters", high=min(op.shape))
-    k = check_count(max(num_clusters - 1, 1) if k is None else k, "k", high=min(op.shape) - 1)
+    num_clusters = check_rank(num_clusters, op, name="num_clusters")
+    k = check_rank(max(num_clusters - 1, 1) if k is None else k, op, high=min(op.shape) - 1)
     # Labels stand a rough embedding, but the Fiedler order does not.
     tol = 1e-3 if tol is None and num_clusters > 1 else tol
     settings = as_settings(op, key=as_key(key), tol=tol, max_iters=max_iters)
-    result, negative = _cocluster(op, num_clusters, k, bool(normalize), settings)
+    result, negative = _cocluster(op, num_clusters, k, check_flag(normalize, "normalize"), settings)
     refuse_negative(negative)
     return warn_unless_converged(result, "cocluster")

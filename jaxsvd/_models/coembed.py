@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvd._core.conversion import to_operator
-from jaxsvd._core.inputs import Matrix, check_count, is_traced
+from jaxsvd._core.conversion import to_data
+from jaxsvd._core.dense_limit import check_rank
+from jaxsvd._core.inputs import Matrix, is_traced
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Operator, Scaled, Stored, Updated
 from jaxsvd._core.precision import eps, magnitude, nan_unless, times
@@ -41,7 +42,7 @@ class CoembedResult(Unpacks):
 
 def as_bipartite(X: Matrix) -> Operator:
     """The weights of a bipartite graph, checked as far as shape and type tell."""
-    op = to_operator(X, "X")
+    op = to_data(X, "X")
     if op.dtype.kind == "c":
         raise TypeError(f"X must be real and non-negative, got {op.dtype}; pass abs(X)")
     if min(op.shape) < 2:
@@ -131,7 +132,7 @@ def coembed(
         [[ 0.354 -0.354]] [[ 0.354 -0.354]]
     """
     op = as_bipartite(X)
-    k = check_count(k, "k", high=min(op.shape) - 1)
+    k = check_rank(k, op, high=min(op.shape) - 1)
     embedding, negative = embed(op, k, as_settings(op, key=key, tol=tol, max_iters=max_iters))
     refuse_negative(negative)
     return warn_unless_converged(embedding, "coembed")

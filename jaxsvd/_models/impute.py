@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsvd._core.dense_limit import FEWER_ROWS, check_dense, check_rank
 from jaxsvd._core.inputs import (
     Matrix,
     as_array,
     as_max_iters,
     as_nonnegative,
-    check_count,
+    check_flag,
     is_sparse,
     is_traced,
     working_dtype,
@@ -69,6 +70,8 @@ class ImputeResult:
 
     def filled(self) -> Array:
         """The dense (n, d) matrix of the observed entries, with the model's in the gaps."""
+        values = self._data.values
+        check_dense(values.shape, "filled()", "use predict for the entries that you need", values)
         return _filled(self)
 
     def predict(self, rows: Any, cols: Any) -> Array:
@@ -96,7 +99,9 @@ class ImputeResult:
                 f"new_rows must have {self.mean.size} columns, as in the fit, "
                 f"got shape {new_rows.shape}"
             )
-        return _transform(self, as_observed(new_rows, observed, "new_rows"))
+        data = as_observed(new_rows, observed, "new_rows")
+        check_dense(new_rows.shape, "the transform of new_rows", FEWER_ROWS, data.values)
+        return _transform(self, data)
 
 
 def _as_index(index: Any, name: str, size: int) -> Any:
@@ -269,7 +274,7 @@ def impute(
     """
     data = as_observed(X, observed, "X")
     dtype = data.mask.dtype
-    k = check_count(k, "k", high=min(data.mask.shape))
+    k = check_rank(k, data.values)
     options = (
         None if shrinkage is None else as_nonnegative(shrinkage, "shrinkage", dtype),
         as_nonnegative(eps(dtype) ** 0.75 if tol is None else tol, "tol", dtype),
@@ -277,5 +282,6 @@ def impute(
     )
     # Only the top value must be accurate, and it converges first; the rest is a start.
     first = as_settings(data.values, key=key, tol=3e-3)
-    fields: Any = *_impute(data, k, bool(center), options, _as_init(init, data, k), first), data
+    center = check_flag(center, "center")
+    fields: Any = *_impute(data, k, center, options, _as_init(init, data, k), first), data
     return warn_unless_converged(ImputeResult(*fields), "impute")

@@ -9,13 +9,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvd._core.control import replace_if
-from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.conversion import to_data
+from jaxsvd._core.dense_limit import check_dense, check_rank
 from jaxsvd._core.inputs import (
     Matrix,
     as_max_iters,
     as_nonnegative,
     check_choice,
-    check_count,
+    check_flag,
     is_traced,
     working_dtype,
 )
@@ -175,12 +176,15 @@ def _match(
 
 
 def _as_graph(A: Matrix, name: str) -> Stored:
-    op = to_operator(A, name)
+    op = to_data(A, name)
     if op.shape[0] != op.shape[1]:
         raise ValueError(f"{name} must be a square adjacency matrix, got shape {op.shape}")
     if op.dtype.kind == "c":
         raise TypeError(f"{name} must have real weights, got {op.dtype}; pass abs({name})")
-    return op if isinstance(op, Stored) else Dense(op._dense())
+    if isinstance(op, Stored):
+        return op
+    check_dense(op.shape, f"a matrix-free {name}", "pass a sparse matrix, and k", op)
+    return Dense(op._dense())
 
 
 def _as_permutation(init: Any, n: int) -> Any:
@@ -249,10 +253,12 @@ def match_graphs(
         )
     options = _Options(
         check_choice(method, "method", ("grampa", "umeyama")),
-        None if k is None else check_count(k, "k", high=n),
-        bool(refine),
+        None if k is None else check_rank(k, A),
+        check_flag(refine, "refine"),
         check_choice(embedding, "embedding", ("adjacency", "diffusion")),
     )
+    if k is None:
+        check_dense(A.shape, "match_graphs without k", "pass k, such as 32", A, B)
     init = None if init is None else _as_permutation(init, n)
     gain = as_nonnegative(1e-3 if tol is None else tol, "tol", working_dtype(A.dtype, B.dtype))
     result, directed = _match(A, B, options, init, Limits(gain, as_max_iters(max_iters, 200)))

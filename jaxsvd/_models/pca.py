@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsvd._core.centering import scale
-from jaxsvd._core.inputs import Matrix, check_count
+from jaxsvd._core.dense_limit import check_rank
+from jaxsvd._core.inputs import Matrix, check_flag
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Operator, Stored
 from jaxsvd._core.precision import adjoint, column_norms, reciprocal, times
@@ -132,9 +133,8 @@ def pca(
         [[1. 0.]] [4.] [3.]
     """
     (op,) = as_data(weights, X=X)
-    k = check_count(k, "k", high=min(op.shape))
+    k = check_rank(k, op)
     weights = as_sample_weights(weights, op)
     settings = as_settings(op, key=key, tol=tol, max_iters=max_iters)
-    return warn_unless_converged(
-        _pca(op, k, bool(center), bool(standardize), weights, settings), "pca"
-    )
+    flags = check_flag(center, "center"), check_flag(standardize, "standardize")
+    return warn_unless_converged(_pca(op, k, *flags, weights, settings), "pca")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._core.centering import scale
-from jaxsvd._core.inputs import Matrix
+from jaxsvd._core.inputs import Matrix, check_flag
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator, Product
 from jaxsvd._core.precision import adjoint, magnitude, reciprocal, times
@@ -97,4 +97,5 @@ def pls(
     """
     X, Y, k, weights = as_views(X, Y, k, weights)
     settings = as_settings(X, key=key, tol=tol, max_iters=max_iters)
-    return warn_unless_converged(_pls(X, Y, k, bool(standardize), weights, settings), "pls")
+    standardize = check_flag(standardize, "standardize")
+    return warn_unless_converged(_pls(X, Y, k, standardize, weights, settings), "pls")

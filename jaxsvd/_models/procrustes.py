@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxsvd._core.conversion import cast
-from jaxsvd._core.inputs import Matrix, as_weights, check_count, working_dtype
+from jaxsvd._core.dense_limit import check_dense
+from jaxsvd._core.inputs import Matrix, as_weights, check_count, check_flag, working_dtype
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import nan_unless
@@ -34,9 +35,8 @@ def _check(
         raise ValueError(f"X and Y must have the same number of rows, one a point, {shapes}")
     if options.k is None and X.shape[-1] != Y.shape[-1]:
         raise ValueError(f"X and Y must have the same number of columns unless k is set, {shapes}")
-    for name, flag in zip(Options._fields[:3], options, strict=False):
-        if not isinstance(flag, bool | np.bool_):
-            raise TypeError(f"{name} must be True or False, got {flag!r}")
+    reflection, translate, scale = map(check_flag, options[:3], Options._fields)
+    options = Options(reflection, translate, scale, options.k)
     dtype = working_dtype(X.dtype, Y.dtype)
     if dtype.kind == "c" and not options.reflection:
         raise TypeError(f"X and Y must be real for a rotation, got {dtype}; allow reflection")
@@ -51,6 +51,8 @@ def _check(
         batch = common_batch(X=batch, weights=np.shape(weights)[:-1])
     weights = as_weights(weights, (*batch, X.shape[-2]), dtype)
     shape = X.shape[-1], Y.shape[-1]
+    way_out = "reduce the columns with pca first, or take the leading directions from pls"
+    check_dense(shape, "the rotation", way_out, X, Y)
     return X, Y, weights, checked_settings(shape, dtype, options.k, None, tol, max_iters), options
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvd._core.dense_limit import FEWER_ROWS, check_dense
 from jaxsvd._core.inputs import Matrix, as_array, is_sparse, working_dtype
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Operator
@@ -60,6 +61,8 @@ class ProcrustesResult:
         if X.shape[-1] != self.rotation.shape[-2]:
             raise ValueError(f"X must have {self.rotation.shape[-2]} columns, got shape {X.shape}")
         common_batch(X=X.shape[:-2], fit=self.scale.shape)
+        shape = *X.shape[:-1], self.rotation.shape[-1]
+        check_dense(shape, "the transform of X", FEWER_ROWS, X, self.rotation)
         return _transform(self, X)
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsvd._core.centering import subtract
-from jaxsvd._core.conversion import cast, to_operator
+from jaxsvd._core.conversion import cast, to_data
+from jaxsvd._core.dense_limit import FEWER_ROWS, check_dense
 from jaxsvd._core.gram import map_rows
 from jaxsvd._core.inputs import Matrix, as_array, is_sparse, working_dtype
 from jaxsvd._core.operators import Dense, Operator, Stored
@@ -55,11 +56,13 @@ def transform(
     Dense input may be one row or a stack, and keeps a half type.
     """
     lazy = is_sparse(X) or isinstance(X, Operator)
-    X = to_operator(X, name) if lazy else as_array(X, name, keep_half=True)
+    X = to_data(X, name) if lazy else as_array(X, name, keep_half=True)
     if X.shape[-1:] != matrix.shape[:1]:
         raise ValueError(
             f"{name} must have {len(matrix)} columns, as in the fit, got shape {X.shape}"
         )
+    shape = *X.shape[:-1], (matrix if then is None else then).shape[1]
+    check_dense(shape, f"the transform of {name}", FEWER_ROWS, X, matrix)
     return _transform(X, mean, matrix, then, offset)
 
 

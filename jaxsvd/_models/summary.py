@@ -15,7 +15,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvd._core.centering import drop_rows, split_column_moments
-from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.conversion import to_data
+from jaxsvd._core.dense_limit import check_dense
 from jaxsvd._core.gram import gram
 from jaxsvd._core.inputs import (
     Matrix,
@@ -134,9 +135,11 @@ def _merge(first: Summary, second: Summary) -> Summary:
 
 def _sliceable(X: Matrix, name: str) -> Any:
     """X in a form whose row ranges can be read, without reading any."""
+    if isinstance(X, Operator):
+        raise TypeError(f"{name} must be read by rows, got {X!r}; pass the matrix behind it")
     if is_sparse(X):
         X = with_row_slices(X)
-    elif hasattr(X, "iloc") or not hasattr(X, "shape") or isinstance(X, Operator):
+    elif hasattr(X, "iloc") or not hasattr(X, "shape"):
         X = X.to_numpy() if hasattr(X, "to_numpy") else as_matrix(X, name)
     check_matrix_shape(X.shape, name)
     return X
@@ -209,6 +212,8 @@ def summarize(
     if batch_size is None:
         batch_size = max(_BATCH_ENTRIES // sum(widths), 2 * sum(widths))
     size = check_count(batch_size, "batch_size")
+    row = _read(views["X"], slice(0, 1), "X")
+    check_dense((sum(widths),) * 2, "a summary", "pass the data itself to the model, with k", row)
 
     # Merging equals, like the carries of a binary counter, keeps rounding from piling up.
     pending: list[Summary] = []
@@ -238,7 +243,7 @@ def as_data(weights: Any, **views: Matrix) -> list[Operator]:
     """The named views as operators. A summary of them all may stand in the place of the first."""
     summary, *others = views.values()
     if not isinstance(summary, Summary):
-        return [to_operator(A, name) for name, A in views.items()]
+        return [to_data(A, name) for name, A in views.items()]
     if weights is not None or any(other is not None for other in others):
         name = "Y" if weights is None else "weights"
         raise ValueError(f"{name} must be None when X is a Summary; pass {name} to summarize")

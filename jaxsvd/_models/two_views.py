@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsvd._core.conversion import cast, to_operator
+from jaxsvd._core.conversion import cast, to_data
+from jaxsvd._core.dense_limit import check_dense
 from jaxsvd._core.inputs import Matrix, as_weights, check_count, working_dtype
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
@@ -51,7 +52,7 @@ class TwoViewFit:
 
         For complex data it is the real part.
         """
-        X, Y = to_operator(X, "X"), to_operator(Y, "Y")
+        X, Y = to_data(X, "X"), to_data(Y, "Y")
         _check_rows(X, Y)
         A, B = self.transform_x(X), self.transform_y(Y)
         return _pearson(A, B, as_sample_weights(weights, Dense(A)))
@@ -80,6 +81,7 @@ def as_views(X: Matrix, Y: Matrix, k: Any, weights: Any) -> tuple[Operator, Oper
         X, Y = cast(X, dtype, "X"), cast(Y, dtype, "Y")
     most = min(X.shape[1], Y.shape[1])
     k = most if k is None else check_count(k, "k", high=most)
+    check_dense((max(X.shape[1], Y.shape[1]), k), f"k={k}", "pass a smaller k", X, Y)
     return X, Y, k, as_sample_weights(weights, X)
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._core.centering import scale
-from jaxsvd._core.inputs import Matrix, as_nonnegative, check_choice, check_count
+from jaxsvd._core.dense_limit import check_dense, check_rank
+from jaxsvd._core.inputs import Matrix, as_nonnegative, check_choice, check_flag
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import (
@@ -54,7 +55,10 @@ class WhiteningResult:
     @property
     def matrix(self) -> Array:
         """(d, d), or (d, k) for PCA with k. For ZCA with k it is built on each use."""
-        return self._forward if self._axes is None else matmul(self._forward, self._axes)
+        if self._axes is None:
+            return self._forward
+        check_dense((self.mean.shape[-1],) * 2, "matrix", "use transform", self._axes)
+        return matmul(self._forward, self._axes)
 
     @on_any_mesh
     def transform(self, X: Matrix) -> Array:
@@ -194,9 +198,12 @@ def whitening(
     if k is not None:
         if method == "cholesky":
             raise ValueError(f"method='cholesky' takes no k, got k={k!r}; use 'pca' or 'zca'")
-        k = check_count(k, "k", high=min(op.shape))
+        k = check_rank(k, op)
+    else:
+        way_out = "pass k to keep the leading directions, with any method but 'cholesky'"
+        check_dense((op.shape[1],) * 2, "whitening without k", way_out, op)
     penalty = as_nonnegative(ridge, "ridge", op.dtype)
     weights = as_sample_weights(weights, op)
     settings = as_settings(op, key=key, tol=tol, max_iters=max_iters)
-    fit = _whitening(op, method, k, penalty, weights, bool(center), settings)
+    fit = _whitening(op, method, k, penalty, weights, check_flag(center, "center"), settings)
     return warn_unless_converged(fit, "whitening")
