@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvd._core.operators import Dense, EntryMap, Operator, Scaled, Stored, Updated
+from jaxsvd._core.modified import Scaled, Updated
+from jaxsvd._core.operators import Dense, EntryMap, Operator, Stored
 from jaxsvd._core.precision import abs2, magnitude, real_dtype, times
 from jaxsvd._core.sparse_layout import take
 
@@ -58,6 +59,22 @@ def _unstored_rows(op: Stored, weights: Array | None) -> Array:
     return kept.sum() - op._column_sums(lambda x, i, j: take(kept, i))
 
 
+def _unstored_share(op: Stored, shares: Array) -> Array:
+    """Each column's sum of ``shares``, which total 1, over the rows that it does not store.
+
+    All less the stored ones would cancel for a nearly full column, so the leading bits are summed
+    exactly, as integers.
+    """
+    whole = jnp.round(lax.stop_gradient(shares) * 2**30)
+    parts = whole.astype(jnp.int32), shares * 2**30 - whole
+
+    def unstored(part: Array) -> Array:
+        total, stored = part.sum(), op._column_sums(lambda x, i, j: take(part, i))
+        return (total.astype(stored.dtype) - stored).astype(shares.dtype)
+
+    return jnp.maximum(sum(map(unstored, parts)), 0) / 2**30
+
+
 def _column_sums(op: Operator, f: EntryMap) -> Array:
     """Sums over the stored entries or, without any, over all entries, a few columns at a time."""
     if isinstance(op, Stored):
@@ -81,11 +98,10 @@ class _Averages:
         self.unstored = jnp.zeros(op.shape[1], real_dtype(op.dtype))
         if isinstance(op, Stored) and not isinstance(op, Dense):
             real, missing = self.unstored.dtype, _unstored_rows(op, weights)
-            if weights is None:
+            if self.shares is None:
                 self.unstored = missing.astype(real) / op.shape[0]
             else:
-                stored = self._stored(lambda x, j: jnp.ones(x.shape, real))
-                self.unstored = jnp.where(missing == 0, 0, jnp.maximum(1 - stored, 0))
+                self.unstored = jnp.where(missing == 0, 0, _unstored_share(op, self.shares))
 
     def _stored(self, f: ColumnMap) -> Array:
         if (shares := self.shares) is None:
@@ -102,6 +118,15 @@ def _rounded_once(x: Array) -> Array:
     if x.dtype.kind == "c":
         return lax.complex(_rounded_once(x.real), _rounded_once(x.imag))
     return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant - 1)
+
+
+def split_mean(average: Callable[[ColumnMap], Array]) -> tuple[Array, Array]:
+    """The column means and what rounding cut off them, from averages of ``f(entry, column)``."""
+    rough = _rounded_once(lax.stop_gradient(average(lambda x, j: x)))
+    # The second pass takes out the rounding of the first, which grows with the mean.
+    correction = average(lambda x, j: x - take(rough, j))
+    mean = rough + correction
+    return mean, lax.stop_gradient(correction - (mean - rough))
 
 
 def column_moments(op: Operator, weights: Array | None, center: bool) -> tuple[Array, Array]:
@@ -121,11 +146,7 @@ def split_column_moments(
     average = _Averages(op, weights).of
     mean = residue = jnp.zeros(op.shape[1], op.dtype)
     if center:
-        rough = _rounded_once(lax.stop_gradient(average(lambda x, j: x)))
-        # The second pass takes out the rounding of the first, which grows with the mean.
-        correction = average(lambda x, j: x - take(rough, j))
-        mean = rough + correction
-        residue = lax.stop_gradient(correction - (mean - rough))
+        mean, residue = split_mean(average)
     unit = magnitude(average(lambda x, j: jnp.abs(x))[None], axis=0)
     squares = average(lambda x, j: abs2(times(x - take(mean, j), take(1 / unit, j))))
     constant = squares == 0

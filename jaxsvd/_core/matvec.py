@@ -1,7 +1,9 @@
 """Matrix-free operators, from a function or from a loss's Hessian."""
 
+import dataclasses
 import itertools
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ import numpy as np
 import scipy.sparse
 from jax import Array, lax
 
-from jaxsvd._core.inputs import working_dtype
+from jaxsvd._core.inputs import check_flag, working_dtype
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import adjoint, real_dtype
 from jaxsvd._core.results import pytree, static
@@ -56,6 +58,38 @@ def _join(leaves: list[Array], dtype: np.dtype) -> Array:
     return jnp.concatenate([jnp.ravel(leaf).astype(dtype) for leaf in leaves])
 
 
+@dataclasses.dataclass(frozen=True)
+class _Trace:
+    """A jaxpr. It cannot be pickled, so the function is, and is traced again on loading."""
+
+    jaxpr: Any
+    inputs: Any = dataclasses.field(compare=False)  # The structure of the function's arguments.
+    # Held weakly, or jit's caches would keep alive whatever the function closes over.
+    function: weakref.ref = dataclasses.field(compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if (f := self.function()) is None:
+            raise TypeError("to pickle an operator, define its function at the top of a module")
+        avals = (v.aval for v in self.jaxpr.invars)
+        leaves = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals]
+        return _retrace, (f, self.inputs, leaves)
+
+    def __deepcopy__(self, memo: Any) -> "_Trace":
+        return self
+
+
+def _record(f: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[_Trace, list[Any], Any]:
+    """The trace of ``f(*inputs)``, what it closes over, and its output's shapes."""
+    with jax.default_matmul_precision("highest"):
+        traced, output = jax.make_jaxpr(f, return_shape=True)(*inputs)
+    trace = _Trace(traced.jaxpr, jax.tree.structure(inputs), weakref.ref(f))
+    return trace, list(traced.consts), output
+
+
+def _retrace(f: Callable[..., Any], inputs: Any, leaves: list[Any]) -> _Trace:
+    return _record(f, inputs.unflatten(leaves))[0]
+
+
 @pytree
 class _Program:
     """A traced ``f(x, *args)``, from leaves to leaves.
@@ -66,10 +100,10 @@ class _Program:
 
     closure: list[Array]
     args: list[Array]
-    jaxpr: Any = static()
+    trace: _Trace = static()
 
     def __call__(self, x: list[Array]) -> list[Array]:
-        return jax.core.eval_jaxpr(self.jaxpr, self.closure, *x, *self.args)
+        return jax.core.eval_jaxpr(self.trace.jaxpr, self.closure, *x, *self.args)
 
 
 def _trace(f: Callable[..., Any], name: str, space: _Space, args: Any) -> tuple[_Program, Any]:
@@ -80,10 +114,9 @@ def _trace(f: Callable[..., Any], name: str, space: _Space, args: Any) -> tuple[
         raise TypeError(f"args must be a tuple, got {type(args).__name__}; write args=(value,)")
     if any(map(scipy.sparse.issparse, jax.tree.leaves(args))):
         raise TypeError("args must hold arrays, got a SciPy matrix; wrap it with as_operator")
-    with jax.default_matmul_precision("highest"):
-        traced, output = jax.make_jaxpr(f, return_shape=True)(space.example, *args)
-    closure, args = jax.tree.map(jnp.asarray, (list(traced.consts), jax.tree.leaves(args)))
-    return _Program(closure, args, traced.jaxpr), output
+    trace, closure, output = _record(f, (space.example, *args))
+    closure, args = jax.tree.map(jnp.asarray, (closure, jax.tree.leaves(args)))
+    return _Program(closure, args, trace), output
 
 
 @pytree
@@ -174,6 +207,7 @@ def from_matvec(
             "like and the output of f must be all real or all complex, "
             f"got {source.dtype} and {target.dtype}; make both complex"
         )
+    hermitian = check_flag(hermitian, "hermitian")
     if hermitian and source.size != target.size:
         raise ValueError(f"hermitian=True needs a square operator, got {target.size, source.size}")
     backward = None
@@ -181,7 +215,7 @@ def from_matvec(
         backward, output = _trace(rmatvec, "rmatvec", target, args)
         if (size := _Space.of(output, "the output of rmatvec").size) != source.size:
             raise ValueError(f"rmatvec must return {source.size} numbers, as in like, got {size}")
-    return Matvec(forward, backward, source, target, bool(hermitian))
+    return Matvec(forward, backward, source, target, hermitian)
 
 
 @pytree

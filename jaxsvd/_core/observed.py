@@ -95,7 +95,7 @@ def as_observed(X: Matrix, observed: Any, name: str) -> Observed:
         return Observed(op, _pattern(op))
     if not isinstance(op, Dense):
         raise TypeError(
-            f"{name} must be a dense or sparse matrix, got {op!r}, which has no entries"
+            f"{name} must be a dense or sparse matrix, got {op!r}, which is matrix-free or sharded"
         )
     if observed is not None:
         observed = as_array(observed, "observed")

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxsvd._core.inputs import as_array, is_sparse
 from jaxsvd._core.meshes import on_any_mesh
-from jaxsvd._core.precision import adjoint, hermitian_part, matmul, times
+from jaxsvd._core.precision import adjoint, hermitian_part, matmul
 from jaxsvd._core.results import pytree
 
 EntryMap = Callable[[Array, Array, Array], Array]
@@ -255,36 +255,6 @@ class _OneSided(Wrapper):
 
     def _rmatmat(self, Y: Array) -> Array:
         return self._matmat(Y)
-
-
-@pytree
-class Scaled(Wrapper):
-    """``diag(rows) @ base @ diag(columns)``, for real vectors or scalars."""
-
-    base: Operator
-    rows: Array | float
-    columns: Array | float
-
-    def _matmat(self, X: Array) -> Array:
-        return times(self.base._matmat(times(X.T, self.columns).T).T, self.rows).T
-
-    def _rmatmat(self, Y: Array) -> Array:
-        return Scaled(self.base.H, self.columns, self.rows)._matmat(Y)
-
-
-@pytree
-class Updated(Wrapper):
-    """``base + left @ right``, for factors of shapes (n, r) and (r, d)."""
-
-    base: Operator
-    left: Array
-    right: Array
-
-    def _matmat(self, X: Array) -> Array:
-        return self.base._matmat(X) + matmul(self.left, matmul(self.right, X))
-
-    def _rmatmat(self, Y: Array) -> Array:
-        return Updated(self.base.H, adjoint(self.right), adjoint(self.left))._matmat(Y)
 
 
 @pytree

@@ -1,20 +1,83 @@
-"""Small factorizations that do not wake OpenBLAS's threads.
+"""Factorizations that keep clear of the CPU's thread pools.
 
-A woken worker spins for about 100 ms, and on few cores that halves the speed of XLA's products.
+A woken OpenBLAS worker spins for about 100 ms, and on few cores that halves the speed of XLA's
+products. And in JAX 0.10 a batched LAPACK call blocks a thread of XLA's pool until others have done
+its work, so two such calls at once hang a machine with two cores. Therefore only a chain of
+eigendecompositions or SVDs, each of which needs the last, may be batched; the rest go `in_turn`.
 """
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvd._core.gram import on_one_cpu
+from jaxsvd._core.precision import adjoint, matmul
+from jaxsvd._core.stacks import as_one_stack
+
+T = TypeVar("T")
+
+# jaxlib keeps a batch on the calling thread if it takes fewer operations than this.
+_SERIAL_WORK = 200_000
 # OpenBLAS threads a triangular solve whose right side has more entries than this.
 _SERIAL_ENTRIES = 1023
 
 
+def in_turn(f: Callable[[Array], T], A: Array, effort: int = 1) -> T:
+    """``f`` of each matrix of a stack and of any enclosing ``vmap``, a few at a time.
+
+    It takes up to ``effort * n * d**2`` operations for an (n, d) matrix, and has no derivative.
+    """
+    if not on_one_cpu():
+        return functools.reduce(lambda g, _: jax.vmap(g), A.shape[:-2], f)(A)
+    n, d = A.shape[-2:]
+    group = (_SERIAL_WORK - 1) // (effort * n * d * d * (3 if jnp.iscomplexobj(A) else 1))
+
+    def each(A: Array) -> T:
+        if len(A) == 1:
+            return jax.tree.map(lambda x: x[None], f(A[0]))
+        return jax.vmap(f)(A) if len(A) <= group else lax.map(f, A, batch_size=group or None)
+
+    return as_one_stack(each, A.shape[:-2], A)
+
+
+@jax.custom_jvp
+@functools.partial(jax.jit, inline=True)
+def lower_cholesky(C: Array) -> Array:
+    """L with ``L L^H = C``, from the lower half of each C; NaN unless it is positive definite."""
+    return in_turn(functools.partial(lax.linalg.cholesky, symmetrize_input=False), C)
+
+
+@lower_cholesky.defjvp
+def _lower_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    L = lower_cholesky(*primals)
+    W = lower_inverse(L)
+    whole = matmul(matmul(W, *tangents), adjoint(W))
+    return L, matmul(L, jnp.tril(whole) + jnp.tril(whole, -1)) / 2
+
+
+@jax.custom_jvp
+@functools.partial(jax.jit, inline=True)
+def square_inverse(A: Array) -> Array:
+    """The inverse of a square matrix."""
+    return in_turn(jnp.linalg.inv, A)
+
+
+@jax.custom_jvp
+@functools.partial(jax.jit, inline=True)
 def lower_inverse(L: Array) -> Array:
     """The inverse of a lower triangular matrix."""
+    return in_turn(_lower_inverse, L)
+
+
+square_inverse.defjvps(lambda dA, X, _: -matmul(matmul(X, dA), X))
+lower_inverse.defjvps(lambda dL, X, _: -matmul(matmul(X, jnp.tril(dL)), X))
+
+
+def _lower_inverse(L: Array) -> Array:
     k = len(L)
     width = min(k, _SERIAL_ENTRIES // k) if k <= 96 and jax.default_backend() == "cpu" else k
     count = -(-k // width)

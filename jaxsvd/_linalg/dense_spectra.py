@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxsvd._core.control import replace_if
 from jaxsvd._core.gram import gram
 from jaxsvd._core.precision import abs2, adjoint, eps, inner
-from jaxsvd._core.unthreaded import small_svd
+from jaxsvd._core.unthreaded import lower_cholesky, small_svd
 from jaxsvd._linalg.orthogonal import orthonormalize
 
 
@@ -49,7 +49,7 @@ def gram_may_suffice(A: Array, k: int, tol: Array) -> Array:
         return jnp.bool_(False)
     # If k columns stand for all, their last pivot is a scaled-down k-th value.
     G = gram(A[:, :k])
-    pivot = jnp.abs(lax.linalg.cholesky(G, symmetrize_input=False)[-1, -1])
+    pivot = jnp.abs(lower_cholesky(G)[-1, -1])
     return gram_suffices(1.5 * pivot, jnp.sqrt(abs2(G).sum() / jnp.trace(G).real), tol)
 
 

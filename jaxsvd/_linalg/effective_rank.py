@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._core.conversion import to_operator
-from jaxsvd._core.inputs import Matrix, as_key
+from jaxsvd._core.inputs import Matrix, as_key, check_flag
 from jaxsvd._core.meshes import on_any_mesh
-from jaxsvd._core.operators import Operator, Product, Scaled
+from jaxsvd._core.modified import Scaled
+from jaxsvd._core.operators import Operator, Product
 from jaxsvd._core.precision import abs2, magnitude, reciprocal, times
 from jaxsvd._core.results import warn_unless_converged
 from jaxsvd._linalg.leading import Settings, as_settings
@@ -141,9 +142,9 @@ def estimate_intrinsic_dim(
         1.750 +- 0.000
     """
     op, key = to_operator(A, "A"), as_key(key)
-    if psd:
+    if psd := check_flag(psd, "psd"):
         check_square(op, " with psd=True")
     budget = as_budget(num_matvecs, tol, 64 if psd else 1024)
     settings = as_settings(op, max_iters=max_iters)
-    result = _intrinsic_dim(op, key, as_tol(tol, op), settings, budget, bool(psd))
+    result = _intrinsic_dim(op, key, as_tol(tol, op), settings, budget, psd)
     return warn_unless_converged(result, "estimate_intrinsic_dim", limit="num_matvecs")

@@ -21,15 +21,17 @@ from jaxsvd._core.stacks import (
     squared_norm,
     trace,
 )
+from jaxsvd._core.unthreaded import lower_cholesky, lower_inverse
 from jaxsvd._linalg.small import is_small, small_eigh, suits_closed_form
 
 Linear = Callable[[Array], Array]
+Eigen = tuple[Array, Array]
 
 
-def frozen_eigh(H: Array) -> tuple[Array, Array]:
+def frozen_eigh(H: Array) -> Eigen:
     """Eigenvalues, in no order, and eigenvectors, held constant; those of 0 if H is not finite."""
 
-    def eigh(H: Array) -> tuple[Array, Array]:
+    def eigh(H: Array) -> Eigen:
         if suits_closed_form(H):
             return small_eigh(H)
         w, V = jnp.linalg.eigh(H, symmetrize_input=False)
@@ -58,9 +60,8 @@ def solve_sylvester(left: Array, right: Array, C: Array, inverse: Linear) -> Arr
     )
 
 
-def _by_eigenvectors(P: Array) -> Linear:
-    s, V = frozen_eigh(P)
-    floor = 4 * P.shape[-1] ** 0.5 * eps(P.dtype) * jnp.abs(s).max(axis=-1)[..., None, None]
+def _by_eigenvectors(s: Array, V: Array) -> Linear:
+    floor = 4 * V.shape[-1] ** 0.5 * eps(V.dtype) * jnp.abs(s).max(axis=-1)[..., None, None]
     return in_basis(V, reciprocal(s[..., :, None] + s[..., None, :], floor))
 
 
@@ -73,8 +74,7 @@ def _by_doubling(P: Array) -> Linear:
     P, _ = finite_or_zero(lax.stop_gradient(P))
     eye, precision = identity_like(P), eps(P.dtype)
     shift = trace(P) / (8 * P.shape[-1])
-    L = lax.linalg.cholesky(P + per_matrix(eye, shift), symmetrize_input=False)
-    root = lax.linalg.triangular_solve(L, eye, left_side=True, lower=True)
+    root = lower_inverse(lower_cholesky(P + per_matrix(eye, shift)))
     S = product(adjoint(root), root)
     # An eigenvalue that needs more terms than this is rounding noise.
     max_terms = shift / (2 * precision * jnp.sqrt(squared_norm(P)))
@@ -91,16 +91,20 @@ def _by_doubling(P: Array) -> Linear:
             double,
             (first, eye - per_matrix(S, 2 * shift), one, one),
         )
-        return lax.cond(anywhere(~(tail <= precision)), lambda: _by_eigenvectors(P)(C), lambda: K)
+        singular = anywhere(~(tail <= precision))
+        return lax.cond(singular, lambda: _by_eigenvectors(*frozen_eigh(P))(C), lambda: K)
 
     return apply
 
 
-def lyapunov_solver(P: Array, *, semidefinite: bool) -> Callable[[Array], Array]:
+def lyapunov_solver(P: Array, eigen: Eigen | None, *, semidefinite: bool) -> Linear:
     """The map from C to K with ``P K + K P = C``, for a Hermitian P with entries near 1.
 
-    K is 0 between eigenvectors whose eigenvalues sum to 0 within rounding.
+    K is 0 between eigenvectors whose eigenvalues sum to 0 within rounding. ``eigen`` has P's
+    eigenvalues and eigenvectors, if they are known.
     """
-    doubling = semidefinite and not is_small(P) and jax.default_backend() != "cpu"
-    inverse = _by_doubling(P) if doubling else _by_eigenvectors(P)
+    if eigen is None and semidefinite and not is_small(P) and jax.default_backend() != "cpu":
+        inverse = _by_doubling(P)
+    else:
+        inverse = _by_eigenvectors(*lax.stop_gradient(eigen or frozen_eigh(P)))
     return lambda C: solve_sylvester(P, P, C, inverse)

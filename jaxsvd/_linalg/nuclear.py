@@ -25,6 +25,7 @@ from jaxsvd._core.precision import (
     times,
 )
 from jaxsvd._core.results import warn_unless_converged
+from jaxsvd._core.unthreaded import in_turn
 from jaxsvd._linalg.complement import directional
 from jaxsvd._linalg.deflation import PRODUCTS_A_ROUND, Deflation, deflate
 from jaxsvd._linalg.noise import as_seed, reseed
@@ -52,7 +53,8 @@ def _spectrum(A: Array, *, vectors: bool) -> Any:
     unit = magnitude(A)
     A = times(A, 1 / unit)
     R = A if len(A) == A.shape[1] else inner(orthonormalize(A), A)
-    return jnp.linalg.svd(R, compute_uv=vectors), nan_unless(finite, unit)
+    svd = functools.partial(jnp.linalg.svd, compute_uv=vectors)
+    return in_turn(svd, R, effort=32), nan_unless(finite, unit)
 
 
 @jax.custom_jvp

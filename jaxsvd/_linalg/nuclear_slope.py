@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
-from jaxsvd._core.operators import Operator, Scaled
+from jaxsvd._core.modified import Scaled
+from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import adjoint, eps, inner, matmul, reciprocal, times
 from jaxsvd._linalg.deflation import Deflation
 

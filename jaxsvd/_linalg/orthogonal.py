@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxsvd._core.control import update_if
 from jaxsvd._core.operators import Dense
 from jaxsvd._core.precision import abs2, adjoint, eps, inner, magnitude, matmul, real_dtype, times
-from jaxsvd._core.unthreaded import lower_inverse
+from jaxsvd._core.unthreaded import lower_cholesky, lower_inverse, square_inverse
 from jaxsvd._linalg.noise import noise, reseed
 
 # A pass is final if its triangular factor, on unit columns, magnifies no column's square by more.
@@ -80,9 +80,7 @@ def _inverse_cholesky(G: Array, shift: Array) -> tuple[Array, Array]:
     """
     eye = jnp.eye(len(G), dtype=G.dtype)
     G = jnp.where(eye == 1, 1, G)
-    plain, shifted = lax.linalg.cholesky(
-        jnp.stack([G, G + times(eye, shift)]), symmetrize_input=False
-    )
+    plain, shifted = lower_cholesky(jnp.stack([G, G + times(eye, shift)]))
     L = jnp.where(jnp.diagonal(plain).real.min() ** 2 > shift, plain, shifted)
     inverse = lower_inverse(L)
     worked = jnp.isfinite(inverse).all()
@@ -107,5 +105,5 @@ def _orthonormal_range_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tup
     pivots = jnp.abs(jnp.diagonal(R))
     live = pivots > 8 * eps(W.dtype) * jnp.abs(R).max()
     both = live[:, None] & live[None, :]
-    inverse = jnp.linalg.inv(jnp.where(both, R, jnp.eye(len(R), dtype=R.dtype)))
+    inverse = square_inverse(jnp.where(both, R, jnp.eye(len(R), dtype=R.dtype)))
     return Q, matmul(project_out(Q, times(dW, unit)), jnp.where(both, inverse, 0))

@@ -26,20 +26,22 @@ from jaxsvd._core.stacks import (
     squared_norm,
     trace,
 )
-from jaxsvd._linalg.lyapunov import lyapunov_solver
+from jaxsvd._linalg.lyapunov import Eigen, lyapunov_solver
 from jaxsvd._linalg.polar_iteration import Polar, iterate, norm_bound
-from jaxsvd._linalg.small import small_polar, suits_closed_form
+from jaxsvd._linalg.small import is_small, small_polar, suits_closed_form
 
 
 def _direct(W: Array) -> Polar:
     return Polar(W, jnp.ones(len(W), bool), jnp.zeros(len(W), jnp.int32))
 
 
-def _by_svd(A: Array, proper: bool) -> Polar:
-    U, _, Vh = jnp.linalg.svd(A, full_matrices=False)
+def _by_svd(A: Array, proper: bool) -> tuple[Polar, Eigen]:
+    """Also the eigenpairs of P, as in `_tangent`, for the taller of A and its transpose."""
+    U, S, Vh = jnp.linalg.svd(A, full_matrices=False)
     if proper:
-        U = U.at[:, :, -1].multiply(jnp.linalg.slogdet(product(U, Vh))[0][:, None])
-    return _direct(product(U, Vh))
+        sign = jnp.linalg.slogdet(product(U, Vh))[0]
+        U, S = U.at[:, :, -1].multiply(sign[:, None]), S.at[:, -1].multiply(sign)
+    return _direct(product(U, Vh)), (S, adjoint(Vh) if A.shape[1] >= A.shape[2] else U.conj())
 
 
 def _least_eigenvector(P: Array, needed: Array) -> Array:
@@ -88,40 +90,68 @@ def _lapack_is_faster(A: Array) -> bool:
     return on_one_cpu() and (A.size < 2048 or complex_square)
 
 
-def _route(A: Array, tol: Array, max_iters: Array, method: str, proper: bool) -> Polar:
-    """For a (batch, n, d) stack."""
+def _svd_speeds_tangent(A: Array) -> bool:
+    """On one CPU, the iteration and then P's eigenvectors take longer than an SVD, which has both.
+
+    Only a long matrix, whose iteration runs on its Gram matrix, makes up for that.
+    """
+    short, long = sorted(A.shape[-2:])
+    return on_one_cpu() and not is_small(A) and long < 2 * short
+
+
+def _route(
+    A: Array, tol: Array, max_iters: Array, method: str, proper: bool
+) -> tuple[Polar, Eigen | None]:
+    """For a (batch, n, d) stack. Only ``method="svd"`` returns eigenpairs."""
     unit = 1 / magnitude(A, axis=(1, 2))
     # One sum finds both non-finite and zero matrices, much faster than tests of each entry.
     size = squared_norm(per_matrix(A, unit))
-    finite = jnp.isfinite(size)
+    finite, eigen = jnp.isfinite(size), None
     A = jnp.where((finite & (size > 0))[:, None, None], per_matrix(A, unit), identity_like(A))
-    if method == "auto" and suits_closed_form(A):
+    if method == "svd":
+        result, (S, V) = _by_svd(A, proper)
+        eigen = jnp.where(size[:, None] > 0, S, 0), V
+    elif method == "auto" and suits_closed_form(A):
         result = _direct(small_polar(A, proper))
-    elif method == "svd" or (method == "auto" and _lapack_is_faster(A)):
-        result = _by_svd(A, proper)
+    elif method == "auto" and _lapack_is_faster(A):
+        result, _ = _by_svd(A, proper)
     else:
         result = _by_iteration(A, tol, max_iters, proper)
-    return Polar(nan_unless(finite, result.W), result.converged & finite, result.num_iters)
+    return Polar(nan_unless(finite, result.W), result.converged & finite, result.num_iters), eigen
+
+
+def dense_polar(
+    A: Array, tol: Scalar, max_iters: Scalar, method: str, proper: bool, *, stationary: bool = False
+) -> Polar:
+    """Each matrix's polar factor or, if ``proper``, each square one's nearest rotation.
+
+    ``stationary`` says that a gradient will likely not need the factor's tangent, as for a loss
+    that the factor minimizes. It only chooses the route.
+    """
+    by_svd = method == "auto" and not stationary and _svd_speeds_tangent(A)
+    return _polar(A, tol, max_iters, (method, "svd" if by_svd else method), proper)[0]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
-def dense_polar(A: Array, tol: Scalar, max_iters: Scalar, method: str, proper: bool) -> Polar:
-    """Each matrix's polar factor or, if ``proper``, each square one's nearest rotation."""
-    route = functools.partial(_route, method=method, proper=proper)
+def _polar(
+    A: Array, tol: Scalar, max_iters: Scalar, methods: tuple[str, str], proper: bool
+) -> tuple[Polar, Eigen | None]:
+    """By the first method or, while it is being differentiated, by the second."""
+    route = functools.partial(_route, method=methods[0], proper=proper)
     batch = A.shape[:-2]
     return as_one_stack(
         route, batch, A, *(jnp.broadcast_to(jnp.asarray(x), batch) for x in (tol, max_iters))
     )
 
 
-def _tangent(A: Array, W: Array, dA: Array, proper: bool) -> Array:
+def _tangent(A: Array, W: Array, dA: Array, eigen: Eigen | None, proper: bool) -> Array:
     """Differentiate a tall or square ``A = W P``, with ``W^H W = I`` and P Hermitian.
 
     ``K = W^H dW`` is skew, and ``M = W^H dA = K P + dP``. The skew part of that is
     ``P K + K P = M - M^H``. Outside W's range, ``dW P = dA``. For a nearest rotation the same
     holds, with one eigenvalue of P perhaps negative.
     """
-    solve = lyapunov_solver(hermitian_part(inner_product(W, A)), semidefinite=not proper)
+    solve = lyapunov_solver(hermitian_part(inner_product(W, A)), eigen, semidefinite=not proper)
     M = inner_product(W, dA)
     K = solve(M - adjoint(M))
     K = (K - adjoint(K)) / 2
@@ -131,14 +161,16 @@ def _tangent(A: Array, W: Array, dA: Array, proper: bool) -> Array:
     return product(W, K - product(M, inverse)) + product(dA, inverse)
 
 
-@dense_polar.defjvp
-def _dense_polar_jvp(method: str, proper: bool, primals: tuple, tangents: tuple) -> tuple:
-    result = dense_polar(*primals, method, proper)
+@_polar.defjvp
+def _polar_jvp(methods: tuple[str, str], proper: bool, primals: tuple, tangents: tuple) -> tuple:
+    result, eigen = _polar(*primals, (methods[1], methods[1]), proper)
     unit = 1 / magnitude(primals[0], axis=(-2, -1))
     A, dA = per_matrix(primals[0], unit), per_matrix(tangents[0], unit)
     if A.shape[-2] >= A.shape[-1]:
-        dW = _tangent(A, result.W, dA, proper)
+        dW = _tangent(A, result.W, dA, eigen, proper)
     else:
-        dW = _tangent(A.mT, result.W.mT, dA.mT, proper).mT
+        dW = _tangent(A.mT, result.W.mT, dA.mT, eigen, proper).mT
     constant = np.zeros(result.converged.shape, jax.dtypes.float0)
-    return result, Polar(dW, constant, constant)  # type: ignore[arg-type]
+    eigen = eigen if methods[0] == "svd" else None
+    still = jax.tree.map(jnp.zeros_like, eigen)
+    return (result, eigen), (Polar(dW, constant, constant), still)  # type: ignore[arg-type]

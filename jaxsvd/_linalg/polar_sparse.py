@@ -10,9 +10,9 @@ from jax import Array, lax
 from jaxsvd._core.centering import scale
 from jaxsvd._core.inputs import Scalar
 from jaxsvd._core.operators import Operator
-from jaxsvd._core.precision import adjoint, eps, magnitude, matmul, times
+from jaxsvd._core.precision import adjoint, eps, hermitian_part, magnitude, matmul, times
 from jaxsvd._core.stacks import identity_like
-from jaxsvd._core.unthreaded import lower_inverse
+from jaxsvd._core.unthreaded import lower_cholesky, lower_inverse
 from jaxsvd._linalg.leading import Settings
 from jaxsvd._linalg.noise import noise
 from jaxsvd._linalg.orthogonal import orthonormal_range
@@ -59,7 +59,7 @@ def operator_polar(op: Operator, tol: Scalar, max_iters: Scalar, method: str) ->
     op = scale(op, columns=jnp.full(d, unit))
     G = lax.stop_gradient(entries(op._frozen().H @ op._frozen()))
     shift = eps(G.dtype) ** 0.5 * jnp.maximum(norm_bound(G), 1)
-    L = lax.linalg.cholesky(G + times(identity_like(G), shift))
+    L = lower_cholesky(hermitian_part(G) + times(identity_like(G), shift))
     Q = orthonormal_range(op._matmat(adjoint(lower_inverse(L))))
     core = dense_polar(adjoint(op._rmatmat(Q)), tol, max_iters, method, proper=False)
     return core._replace(W=matmul(Q, core.W))

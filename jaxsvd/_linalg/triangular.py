@@ -7,8 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._core.precision import abs2, adjoint, eps, matmul, times
-from jaxsvd._core.unthreaded import lower_inverse
+from jaxsvd._core.unthreaded import lower_cholesky, lower_inverse
 
+# A covariance's rounding moves its factor by a few eps times the inflation: the largest diagonal
+# entry of the inverse correlation. Past this, the rows must be read again.
+MAX_INFLATION = 200.0
 _BLOCK = 32
 
 
@@ -20,9 +23,14 @@ class Factors(NamedTuple):
     live: Array
 
 
+def with_stand_ins(C: Array, varies: Array) -> Array:
+    """With independent stand-ins for the constant columns, which then need no slow route."""
+    return jnp.where(varies[:, None] & varies[None], C, jnp.eye(len(C), dtype=C.dtype))
+
+
 def cholesky(C: Array) -> tuple[Array, Array]:
     """W and F, both upper triangular; NaN unless C is positive definite."""
-    L = lax.linalg.cholesky(C, symmetrize_input=False)
+    L = lower_cholesky(C)
     return adjoint(lower_inverse(L)), adjoint(L)
 
 
@@ -47,7 +55,7 @@ def quick_cholesky(C: Array) -> tuple[Array, Array]:
 
         above = adjoint(block(F, 1))
         left = block(padded, 0) - matmul(above, F)
-        corner = lower_inverse(lax.linalg.cholesky(block(left, 1), symmetrize_input=False))
+        corner = lower_inverse(lower_cholesky(block(left, 1)))
         columns = block(index, 0)[:, None]
         rows = (
             matmul(corner, (index[None] == columns).astype(C.dtype) - matmul(above, inverse)),

@@ -31,7 +31,7 @@ from jaxsvd._core.precision import (
     reciprocal,
     times,
 )
-from jaxsvd._core.unthreaded import lower_inverse, small_svd
+from jaxsvd._core.unthreaded import lower_cholesky, lower_inverse, small_svd
 from jaxsvd._linalg.bidiagonal import normalized
 from jaxsvd._linalg.noise import reseed
 from jaxsvd._linalg.orthogonal import orthonormalize
@@ -192,7 +192,7 @@ def xnystrace(op: Operator, seed: Array, k: int) -> Batch:
     G, (S, lengths) = gram(matmul(Y, root)), normalized(adjoint(root))
     known = jnp.trace(G).real - dots(S, matmul(G, S)).real
     # The part of probe i outside the span of the others has the squared length 1 / reach[i].
-    inverse = gram(lower_inverse(jnp.linalg.cholesky(gram(probes))))
+    inverse = gram(lower_inverse(lower_cholesky(gram(probes))))
     reach = jnp.diagonal(inverse).real
     samples = known + (lengths**-2 - shift) * (n - k + 1) * reach
 

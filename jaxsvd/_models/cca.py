@@ -15,6 +15,7 @@ from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import abs2, adjoint, eps, matmul, nan_unless, reciprocal, times
 from jaxsvd._core.results import pytree, warn_unless_converged
+from jaxsvd._core.unthreaded import in_turn
 from jaxsvd._linalg.leading import Settings, as_settings
 from jaxsvd._linalg.polar_dense import dense_polar
 from jaxsvd._linalg.polar_iteration import iteration_limits
@@ -78,7 +79,7 @@ def _within(U: Array, live: Array) -> Array:
     def completed() -> Array:
         # With the live rows first, Householder reflections never leave them.
         order = jnp.argsort(~live)
-        Q = jnp.linalg.qr(frozen[order])[0]
+        Q = in_turn(jnp.linalg.qr, frozen[order], effort=4)[0]
         return jnp.zeros_like(Q).at[order].set(Q)
 
     after = jnp.cumsum(strayed, dtype=jnp.int32) > 0

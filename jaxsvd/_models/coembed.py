@@ -10,7 +10,8 @@ from jaxsvd._core.conversion import to_data
 from jaxsvd._core.dense_limit import check_rank
 from jaxsvd._core.inputs import Matrix, is_traced
 from jaxsvd._core.meshes import on_any_mesh
-from jaxsvd._core.operators import Operator, Scaled, Stored, Updated
+from jaxsvd._core.modified import Scaled, Updated
+from jaxsvd._core.operators import Operator, Stored
 from jaxsvd._core.precision import eps, magnitude, nan_unless, times
 from jaxsvd._core.results import Unpacks, pytree, warn_unless_converged
 from jaxsvd._linalg.factors import phases

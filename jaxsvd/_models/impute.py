@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsvd._core.centering import ColumnMap, split_mean
 from jaxsvd._core.dense_limit import FEWER_ROWS, check_dense, check_rank
 from jaxsvd._core.inputs import (
     Matrix,
@@ -165,12 +166,11 @@ def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
 
 
 def _column_means(data: Observed) -> Array:
-    def average(part: Observed) -> Array:
-        return times(part.values._column_sums(lambda x, i, j: x), reciprocal(data.counts()[1]))
+    def average(f: ColumnMap) -> Array:
+        known = data.map(lambda x, i, j: f(x, j)).values
+        return times(known._column_sums(lambda x, i, j: x), reciprocal(data.counts()[1]))
 
-    rough = average(data)
-    # The second pass takes out the rounding of the first, which grows with the mean.
-    return rough + average(data.map(lambda x, i, j: x - take(rough, j)))
+    return split_mean(average)[0]
 
 
 @functools.partial(jax.jit, static_argnames=("k", "center"))

@@ -25,6 +25,7 @@ from jaxsvd._core.observed import entries
 from jaxsvd._core.operators import Dense, Stored
 from jaxsvd._core.precision import magnitude, matmul, nan_unless, times
 from jaxsvd._core.results import pytree, warn_unless_converged
+from jaxsvd._core.sparse import Sparse
 from jaxsvd._linalg.dense_spectra import eigen_pairs
 from jaxsvd._linalg.eigsh import eigen_decomposition
 from jaxsvd._linalg.leading import as_settings
@@ -181,9 +182,9 @@ def _as_graph(A: Matrix, name: str) -> Stored:
         raise ValueError(f"{name} must be a square adjacency matrix, got shape {op.shape}")
     if op.dtype.kind == "c":
         raise TypeError(f"{name} must have real weights, got {op.dtype}; pass abs({name})")
-    if isinstance(op, Stored):
+    if isinstance(op, Dense | Sparse):
         return op
-    check_dense(op.shape, f"a matrix-free {name}", "pass a sparse matrix, and k", op)
+    check_dense(op.shape, f"a matrix-free or sharded {name}", "pass a sparse matrix, and k", op)
     return Dense(op._dense())
 
 
@@ -226,7 +227,7 @@ def match_graphs(
 
     Args:
         A, B: Symmetric (n, n) adjacency matrices, dense or sparse. Weights may be negative. A
-            matrix-free operator is made dense.
+            matrix-free or sharded sparse operator is made dense.
         method: ``"grampa"`` or ``"umeyama"``.
         k: Use only the k eigenpairs of largest magnitude, and each node's 16 likeliest partners.
         refine: Whether to look for an exact relabelling first, and to improve the first guess.

@@ -47,7 +47,7 @@ def _check(
         raise ValueError(f"reflection=False needs a square map of full rank, got k={k}; drop one")
 
     batch = common_batch(X=X.shape[:-2], Y=Y.shape[:-2])
-    if weights is not None:
+    if np.shape(weights)[-1:] == X.shape[-2:-1]:
         batch = common_batch(X=batch, weights=np.shape(weights)[:-1])
     weights = as_weights(weights, (*batch, X.shape[-2]), dtype)
     shape = X.shape[-1], Y.shape[-1]

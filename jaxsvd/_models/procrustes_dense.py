@@ -102,7 +102,8 @@ def dense_fit(
     x, y = source.normalized(), target.normalized()
 
     M = mean_outer(x, y, shares)
-    R, converged, num_iters = dense_polar(M, tol, max_iters, "auto", proper=not options.reflection)
+    proper = not options.reflection
+    R, converged, num_iters = dense_polar(M, tol, max_iters, "auto", proper, stationary=True)
     x_spread, y_spread = mean_total(abs2(x), shares), mean_total(abs2(y), shares)
     unique = is_unique(R, M, x_spread * y_spread, options.reflection)
     scale = jnp.where(jnp.isnan(R[..., 0, 0]), jnp.nan, jnp.ones_like(x_spread))

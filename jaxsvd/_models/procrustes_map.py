@@ -14,6 +14,7 @@ from jaxsvd._core.precision import eps, finite_or_zero, hermitian_part, magnitud
 from jaxsvd._core.results import pytree
 from jaxsvd._core.stack_inputs import as_stack_or_operator
 from jaxsvd._core.stacks import identity_like, inner_product, per_matrix, product, squared_norm
+from jaxsvd._core.unthreaded import in_turn, lower_cholesky
 from jaxsvd._linalg.lyapunov import frozen_eigh
 from jaxsvd._linalg.small import is_small
 
@@ -118,9 +119,10 @@ def is_unique(R: Array, M: Array, spreads: Array, reflection: bool) -> Array:
     P, finite = finite_or_zero(hermitian_part(inner_product(R, M)))
     floor = noise_floor(jnp.sqrt(squared_norm(P)), spreads, d)
     if reflection and not is_small(P):
-        L = lax.linalg.cholesky(P - per_matrix(identity_like(P), floor), symmetrize_input=False)
+        L = lower_cholesky(P - per_matrix(identity_like(P), floor))
         return L[..., -1, -1].real > 0
     if d == 1:
         return finite
-    least = jnp.sort(frozen_eigh(P)[0], axis=-1)[..., : 1 if reflection else 2]
+    values = frozen_eigh(P)[0] if is_small(P) else in_turn(jnp.linalg.eigvalsh, P, effort=32)
+    least = jnp.sort(values, axis=-1)[..., : 1 if reflection else 2]
     return least.sum(axis=-1) > floor

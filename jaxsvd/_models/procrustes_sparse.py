@@ -69,7 +69,8 @@ def operator_fit(
     if options.k is None:
         M = entries(x.H @ y)
         proper = not options.reflection
-        R, converged, num_iters = dense_polar(M, settings.tol, settings.max_iters, "auto", proper)
+        limits = settings.tol, settings.max_iters
+        R, converged, num_iters = dense_polar(M, *limits, "auto", proper, stationary=True)
         unique = is_unique(R, M, x_spread * y_spread, options.reflection)
         overlap = jnp.sum((R.conj() * M).real)
     else:

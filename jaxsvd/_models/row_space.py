@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvd._core.centering import scale
-from jaxsvd._core.operators import Dense, Operator, Updated
+from jaxsvd._core.modified import Updated
+from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import (
     adjoint,
     column_norms,

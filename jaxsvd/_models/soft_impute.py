@@ -15,8 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvd._core.modified import Updated
 from jaxsvd._core.observed import Observed, entries
-from jaxsvd._core.operators import Dense, Updated
+from jaxsvd._core.operators import Dense
 from jaxsvd._core.precision import abs2, adjoint, eps, inner, matmul, reciprocal, times
 from jaxsvd._linalg.dense_spectra import singular_pairs
 from jaxsvd._linalg.orthogonal import orthonormalize

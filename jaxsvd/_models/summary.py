@@ -23,6 +23,7 @@ from jaxsvd._core.inputs import (
     as_matrix,
     as_weights,
     check_count,
+    check_flag,
     check_matrix_shape,
     is_sparse,
     is_traced,
@@ -34,7 +35,6 @@ from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import (
     column_norms,
     eps,
-    inner,
     magnitude,
     real_dtype,
     reciprocal,
@@ -42,10 +42,12 @@ from jaxsvd._core.precision import (
     times,
 )
 from jaxsvd._core.results import pytree, static
-from jaxsvd._linalg.orthogonal import orthonormal_range
+from jaxsvd._linalg.triangular import MAX_INFLATION
 from jaxsvd._models.moments import Condensed, degrees_of_freedom
+from jaxsvd._models.row_root import Rows, square_root
 
 _BATCH_ENTRIES = 2**22
+_MERGE_INFLATION = 8.0  # Far less than a batch may have, as the rounding of merges adds up.
 
 
 @pytree
@@ -81,14 +83,8 @@ class Summary:
         return _merge(self, other)
 
 
-def _square_root(A: Array) -> tuple[Array, Array]:
-    """A square R with ``R^H R = A^H A``, at any rank, and its columns' rounding errors."""
-    n, d = A.shape
-    if n <= d:
-        R = jnp.pad(A, ((0, d - n), (0, 0)))
-    else:
-        R = inner(orthonormal_range(times(A, 1 / magnitude(A, axis=0))), A)
-    return R, 4 * eps(A.dtype) * column_norms(lax.stop_gradient(R))
+def _rounding(root: Array) -> Array:
+    return 4 * eps(root.dtype) * column_norms(lax.stop_gradient(root))
 
 
 @functools.partial(jax.jit, static_argnames="widths")
@@ -100,14 +96,12 @@ def _of_batch(views: list[Array], weights: Array | None, widths: tuple[int, ...]
     else:
         given, op = weights, drop_rows(op, weights)
         shares = jnp.where((weights == 0).all(), 1, weights / magnitude(weights))
-    mean, residue, _ = split_column_moments(op, shares, True)
+    mean, residue, spread = split_column_moments(op, shares, True)
     shares = given * reciprocal(given.sum())
-    root, noise = _square_root(
-        times(op._dense() - mean[None] - residue[None], safe_sqrt(shares)[:, None])
-    )
+    root = square_root(Rows(op._dense(), mean, residue, safe_sqrt(shares), spread), MAX_INFLATION)
     count = jnp.count_nonzero(given).astype(shares.dtype)
     dof = degrees_of_freedom(shares)
-    return Summary(mean, count, given.sum(), root, residue, noise, dof, widths)
+    return Summary(mean, count, given.sum(), root, residue, _rounding(root), dof, widths)
 
 
 @jax.jit
@@ -125,8 +119,10 @@ def _merge(first: Summary, second: Summary) -> Summary:
     mean = A.mean + step
 
     parts = (A._root, a), (B._root, b), (gap[None], a * b)
-    root, noise = _square_root(jnp.concatenate([times(R, safe_sqrt(w)) for R, w in parts]))
-    noises = lax.stop_gradient(jnp.stack([noise, A._noise * a**0.5, B._noise * b**0.5]))
+    stack = jnp.concatenate([times(R, safe_sqrt(w)) for R, w in parts])
+    zeros, ones = jnp.zeros_like(mean), jnp.ones(len(stack), a.dtype)
+    root = square_root(Rows(stack, zeros, zeros, ones, column_norms(stack)), _MERGE_INFLATION)
+    noises = lax.stop_gradient(jnp.stack([_rounding(root), A._noise * a**0.5, B._noise * b**0.5]))
     dof = a * a * A._dof + b * b * B._dof + 2 * a * b
     residue = lax.stop_gradient(step - (mean - A.mean))
     count = A.count + B.count
@@ -139,14 +135,14 @@ def _sliceable(X: Matrix, name: str) -> Any:
         raise TypeError(f"{name} must be read by rows, got {X!r}; pass the matrix behind it")
     if is_sparse(X):
         X = with_row_slices(X)
-    elif hasattr(X, "iloc") or not hasattr(X, "shape"):
-        X = X.to_numpy() if hasattr(X, "to_numpy") else as_matrix(X, name)
+    elif not (hasattr(X, "shape") and hasattr(X, "__getitem__")):
+        X = as_matrix(X, name)
     check_matrix_shape(X.shape, name)
     return X
 
 
 def _read(X: Any, rows: slice, name: str) -> Array:
-    batch = X[rows]
+    batch = getattr(X, "iloc", X)[rows]
     return as_matrix(batch.todense() if is_sparse(batch) else batch, name)
 
 
@@ -203,25 +199,20 @@ def summarize(
     if Y is not None and views["Y"].shape[0] != n:
         shapes = " and ".join(str(A.shape) for A in views.values())
         raise ValueError(f"X and Y must have the same rows, got shapes {shapes}")
-    if weights is not None:
-        weights = weights if isinstance(weights, jax.Array) else np.asanyarray(weights)
-        if weights.shape != (n,):
-            raise ValueError(
-                f"weights must have one entry a row, shape {(n,)}, got {weights.shape}"
-            )
     if batch_size is None:
         batch_size = max(_BATCH_ENTRIES // sum(widths), 2 * sum(widths))
     size = check_count(batch_size, "batch_size")
-    row = _read(views["X"], slice(0, 1), "X")
-    check_dense((sum(widths),) * 2, "a summary", "pass the data itself to the model, with k", row)
+    row: Any = jax.ShapeDtypeStruct((1, sum(widths)), np.float32)  # The least that X may need.
+    check_dense((sum(widths),) * 2, "a summary", "pass the data itself to a model, with k", row)
 
     # Merging equals, like the carries of a binary counter, keeps rounding from piling up.
     pending: list[Summary] = []
-    for index, start in enumerate(_starts(n, size, progress), 1):
+    for index, start in enumerate(_starts(n, size, check_flag(progress, "progress")), 1):
         rows = slice(start, min(start + size, n))
         batch = [_read(A, rows, name) for name, A in views.items()]
-        dtype = working_dtype(*(A.dtype for A in batch))
-        part = None if weights is None else as_weights(weights[rows], batch[0].shape[:1], dtype)
+        if start == 0:
+            weights = as_weights(weights, (n,), working_dtype(*(A.dtype for A in batch)))
+        part = None if weights is None else lax.dynamic_slice_in_dim(weights, start, len(batch[0]))
         # Waiting for the last batch keeps the reader from running ahead and filling memory.
         jax.block_until_ready(pending[-1:])
         pending.append(_of_batch(batch, part, widths))

@@ -31,17 +31,16 @@ from jaxsvd._core.precision import (
     times,
 )
 from jaxsvd._linalg.triangular import (
+    MAX_INFLATION,
     Factors,
     cholesky,
     quick_cholesky,
     reveal_rank,
     shifted_cholesky,
+    with_stand_ins,
 )
 from jaxsvd._models.covariance import covariances
 from jaxsvd._models.moments import Moments
-
-# One pass leaves an error of a few eps times the largest diagonal entry of the inverse correlation.
-_MAX_INFLATION = 200.0
 
 
 class Problem(NamedTuple):
@@ -154,11 +153,6 @@ class _Columns(NamedTuple):
 _Solution = tuple[list[Factors], Array | None]
 
 
-def _filled(C: Array, varies: Array) -> Array:
-    """With independent stand-ins for the constant columns, which then need no slow route."""
-    return jnp.where(varies[:, None] & varies[None], C, jnp.eye(len(C), dtype=C.dtype))
-
-
 def _masked(W: Array, F: Array, varies: Array) -> Factors:
     return Factors(jnp.where(varies[None], W, 0), jnp.where(varies[None], F, 0), varies)
 
@@ -169,14 +163,14 @@ def _cross(maps: list[Array], blocks: list[Array]) -> Array | None:
 
 def _trusted(W: Array, noise: Array, inflation: Array) -> Array:
     """Whether every direction stands above the noise, and the last pass lost few digits."""
-    return (abs2(times(W, noise[:, None])).sum() < 1) & (inflation.max() <= _MAX_INFLATION)
+    return (abs2(times(W, noise[:, None])).sum() < 1) & (inflation.max() <= MAX_INFLATION)
 
 
 def _solve(
     blocks: list[Array], columns: list[_Columns], finite: Array, second_pass: Any
 ) -> _Solution:
     columns = [c._replace(varies=c.varies & finite) for c in columns]
-    grams = [_filled(C, c.varies) for C, c in zip(blocks, columns, strict=False)]
+    grams = [with_stand_ins(C, c.varies) for C, c in zip(blocks, columns, strict=False)]
     first = [_masked(*quick_cholesky(C), c.varies) for C, c in zip(grams, columns, strict=True)]
     trusted = [
         _trusted(W, c.noise, abs2(W).sum(axis=1))
@@ -197,7 +191,7 @@ def _solve(
 def _refine(rough: tuple[Array, Array, Array], left: Array, c: _Columns) -> tuple[Factors, Array]:
     """The factors, and W in the rough basis, from the covariance ``left`` in that basis."""
     W1, F1, shift1 = rough
-    left = _filled(left + inner(W1, times(W1, c.penalty[:, None])), c.varies)
+    left = with_stand_ins(left + inner(W1, times(W1, c.penalty[:, None])), c.varies)
     W2, F2 = cholesky(left)
     factors = _masked(matmul(W1, W2), matmul(F2, F1), c.varies)
     inflation = abs2(W2).sum(axis=1) * jnp.diagonal(left).real
@@ -208,7 +202,7 @@ def _refine(rough: tuple[Array, Array, Array], left: Array, c: _Columns) -> tupl
         (W, F, live), order = reveal_rank(R, c.noise + jnp.sqrt(shift1 * shift2), c.priority)
         # This takes the second shift back out, and keeps the factors triangular.
         E, back = matmul(F1, W), jnp.argsort(order)
-        nearly_white = _filled(inner(E, matmul(left, E)), live)[order][:, order]
+        nearly_white = with_stand_ins(inner(E, matmul(left, E)), live)[order][:, order]
         W3, F3 = (T[back][:, back] for T in shifted_cholesky(nearly_white)[:2])
         return Factors(matmul(W, W3), matmul(F3, F), live), matmul(E, W3)
 
