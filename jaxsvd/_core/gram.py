@@ -1,6 +1,5 @@
 """The symmetric product, and products of tall matrices that are never formed whole."""
 
-import itertools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -22,13 +21,15 @@ def on_one_cpu() -> bool:
     return jax.default_backend() == "cpu" and jax.device_count() == 1
 
 
+def cut_panels(A: Array, count: int, axis: int) -> list[Array]:
+    """About equal parts of A, each a copy of its own."""
+    edges = [A.shape[axis] * i // count // 16 * 16 for i in range(1, count)]
+    return [lax.optimization_barrier(part) for part in jnp.split(A, edges, axis=axis)]
+
+
 def _panels(A: Array) -> list[Array]:
-    d = A.shape[-1]
-    count = min(d // _PANEL_WIDTH, _MAX_PANELS) if on_one_cpu() else 1
-    if count <= 1:
-        return [A]
-    edges = [d * i // count // 16 * 16 for i in range(count)] + [d]
-    return [lax.optimization_barrier(A[..., a:b]) for a, b in itertools.pairwise(edges)]
+    count = min(A.shape[-1] // _PANEL_WIDTH, _MAX_PANELS) if on_one_cpu() else 1
+    return cut_panels(A, count, axis=-1) if count > 1 else [A]
 
 
 def _tiles(matrices: Sequence[Array], pairs: Pairs) -> list[list[list[Array]]]:
@@ -44,7 +45,8 @@ def _tiles(matrices: Sequence[Array], pairs: Pairs) -> list[list[list[Array]]]:
     ]
 
 
-def _assemble(tiles: list[list[Array]]) -> Array:
+def from_tiles(tiles: list[list[Array]]) -> Array:
+    """The matrix of these rows of tiles. Rows that are short on the left are mirrored there."""
     rows = []
     for i, row in enumerate(tiles):
         mirrored = [adjoint(tiles[j][i - j]) for j in range(len(tiles[0]) - len(row))]
@@ -68,7 +70,7 @@ def tall_products(
         return _tiles(Zs if factors is None else [times(Z, factors[:, None]) for Z in Zs], pairs)
 
     if count <= 1:
-        return [_assemble(tiles) for tiles in products(arrays, factors)]
+        return [from_tiles(tiles) for tiles in products(arrays, factors)]
     size = -(-n // count)
 
     def block(index: Array) -> list:
@@ -84,7 +86,7 @@ def tall_products(
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(block, jnp.int32(0)))
     total, _ = lax.scan(add, zeros, jnp.arange(count, dtype=jnp.int32))
-    return [_assemble(tiles) for tiles in total]
+    return [from_tiles(tiles) for tiles in total]
 
 
 @jax.custom_jvp

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxsvd._core.gram import cut_panels, from_tiles
 from jaxsvd._core.precision import abs2, adjoint, matmul, times
 
 T = TypeVar("T")
@@ -38,11 +39,8 @@ def row_gram(A: Array) -> Array:
     d = A.shape[-2]
     if d < (1024 if jax.default_backend() == "cpu" else 4096) or jax.device_count() > 1:
         return product(A, adjoint(A))
-    panels = lax.optimization_barrier(jnp.split(A, [d * i // 64 * 16 for i in (1, 2, 3)], axis=-2))
-    upper = {(i, j): matmul(panels[i], adjoint(panels[j])) for j in range(4) for i in range(j + 1)}
-    return jnp.block(
-        [[upper[i, j] if i <= j else adjoint(upper[j, i]) for j in range(4)] for i in range(4)]
-    )
+    panels = cut_panels(A, 4, axis=-2)
+    return from_tiles([[matmul(P, adjoint(Q)) for Q in panels[i:]] for i, P in enumerate(panels)])
 
 
 def per_matrix(A: Array, factor: ArrayLike) -> Array:

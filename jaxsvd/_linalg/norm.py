@@ -17,12 +17,11 @@ from jaxsvd._core.results import Unpacks, pytree
 from jaxsvd._linalg.bidiagonal import normalized
 from jaxsvd._linalg.complement import directional
 from jaxsvd._linalg.factors import phases
-from jaxsvd._linalg.leading import Settings, as_settings, leading
+from jaxsvd._linalg.leading import Settings, as_settings
 from jaxsvd._linalg.noise import as_seed, noise
 from jaxsvd._linalg.norm_bounds import lanczos_norm
+from jaxsvd._linalg.norm_squaring import norm_by_squaring, squaring_pays
 from jaxsvd._linalg.svd_core import svd_core
-
-_LARGEST_DIRECT = 48
 
 
 def tall(op: Operator) -> Operator:
@@ -35,8 +34,8 @@ def largest_singular_value(op: Operator, settings: Settings, known: Array | None
     """`spectral_norm` of checked input. A positive ``known`` is the value, found elsewhere."""
 
     def solve() -> Array:
-        if isinstance(op, Dense) and min(op.shape) <= _LARGEST_DIRECT:
-            return leading(tall(op), 1, "svd", None, settings).norm
+        if isinstance(op, Dense) and squaring_pays(min(op.shape)):
+            return norm_by_squaring(tall(op)._dense())
         if jax.default_backend() == "cpu":
             return lanczos_norm(tall(op._frozen()), settings)
         # An accelerator waits for the host at each trip of the chain's scalar loops.
@@ -73,7 +72,8 @@ def spectral_norm(
 
     Lanczos bidiagonalization runs until a value above ``(1 + tol)`` times the answer is very
     unlikely to exist. An iteration multiplies one vector by A and one by its adjoint, and memory
-    beyond A is O(n + d). On an accelerator this is ``svd(A, 1)``, with its blocks of vectors.
+    beyond A is O(n + d). On an accelerator this is ``svd(A, 1)``, with its blocks of vectors. A
+    dense matrix with a short side is solved directly, to rounding.
 
     The derivative is ``u v^H``, from the top vectors of `svd`, and needs no linear solve. It exists
     where the top value is simple. At a tie it is that of one pair of vectors, and at A = 0 it is 0.

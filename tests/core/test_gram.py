@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxsvd._core.gram import gram, map_rows
+from jaxsvd._core.stacks import row_gram
 from tests.matrices import assert_close, check_derivatives, gaussian
 
 
@@ -10,6 +11,11 @@ from tests.matrices import assert_close, check_derivatives, gaussian
 def test_gram_is_the_symmetric_product_across_blocks_and_panels(shape):
     A = gaussian(shape, dtype=complex)
     assert_close(jax.jit(gram)(A), A.conj().mT @ A, 1e-13)
+
+
+def test_row_gram_is_the_symmetric_product_across_tiles():
+    A = gaussian((1030, 9), dtype=complex)
+    assert_close(jax.jit(row_gram)(A), A @ A.conj().T, 1e-13)
 
 
 def test_gram_has_two_derivatives():

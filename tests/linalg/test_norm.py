@@ -3,9 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 from jax.experimental.sparse import BCOO
 
 from jaxsvd import from_matvec, spectral_norm, spectral_norm_step
+from tests.linalg.estimates import hidden
 from tests.matrices import (
     FORMATS,
     assert_close,
@@ -16,10 +18,11 @@ from tests.matrices import (
     scales,
     seeds,
     spectra,
+    wide,
     with_spectrum,
 )
 
-SHAPE = (90, 60)
+SHAPE = (120, 100)
 
 
 @given(spectra, scales, seeds)
@@ -38,8 +41,17 @@ def test_a_top_value_just_above_a_large_cluster_is_found_from_every_start():
 
 def test_the_accelerator_route_meets_its_tolerance(as_if_on_gpu):
     for S in 1 / np.arange(1, 201), np.linspace(1, 0.5, 200):
-        assert_close(spectral_norm(with_spectrum((220, 200), S, 0, np.float32), tol=1e-4), 1, 1e-4)
-    assert np.isnan(spectral_norm(np.full((220, 200), np.inf, np.float32)))
+        A = with_spectrum((220, 200), S, 0, np.float32)
+        assert_close(spectral_norm(hidden(A), tol=1e-4), 1, 1e-4)
+    assert np.isnan(spectral_norm(hidden(np.full_like(A, np.inf))))
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((4500, 40), np.float32), ((30, 50), np.complex128)])
+@given(st.sampled_from([0, 1e-12, 1e-6, 1e-5, 1e-3, 0.5, 1]), scales, seeds)
+def test_a_narrow_matrix_is_exact_however_near_its_second_value(shape, dtype, gap, scale, seed):
+    S = np.r_[1, np.full(min(shape) - 1, 1 - gap)] * scale
+    A = with_spectrum(shape, S, seed, dtype)
+    assert_close(spectral_norm(A), np.linalg.norm(wide(A), 2), 8 * np.finfo(dtype).eps)
 
 
 def test_norm_is_not_the_spectral_radius():
@@ -57,8 +69,9 @@ def test_formats_agree(name):
     assert_close(spectral_norm(FORMATS[name](A)), np.linalg.norm(A, 2), 1e-5)
 
 
-def test_bad_members_of_a_batch_are_nan_and_zero_is_zero():
-    A = np.stack([with_spectrum(SHAPE, "slow", 0, np.float32)] * 4)
+@pytest.mark.parametrize("shape", [SHAPE, (6, 5)])
+def test_bad_members_of_a_batch_are_nan_and_zero_is_zero(shape):
+    A = np.stack([with_spectrum(shape, "slow", 0, np.float32)] * 4)
     A[0], A[1, 3, 4], A[2, 0, 0] = 0, np.inf, np.nan
     np.testing.assert_allclose(jax.vmap(spectral_norm)(A), [0, np.nan, np.nan, 1], rtol=1e-5)
 
@@ -86,7 +99,7 @@ def test_two_derivatives_in_sparse_values_match_differences():
 
 @given(spectra, scales, seeds)
 def test_steps_match_the_power_method_and_rise_to_the_norm(spectrum, scale, seed):
-    A, v = with_spectrum(SHAPE, spectrum, seed, np.float32), gaussian(60, seed, np.float32)
+    A, v = with_spectrum(SHAPE, spectrum, seed, np.float32), gaussian(100, seed, np.float32)
     expected, last = np.float64(v), 0
     for _ in range(3):
         s, v = spectral_norm_step(A * np.float32(scale), v)
