@@ -6,16 +6,13 @@
 Errors are relative Frobenius distances from a float64 answer, over at most 256 batch members.
 """
 
-import argparse
 import importlib
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-import scipy.sparse
-from harness import Report, ms, seconds, wait
+from harness import double, ms, once, run_sections, seconds, wait
 
 import jaxsvd
 
@@ -34,8 +31,8 @@ def gaussian(shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def with_values(shape, S):
-    U, V = (np.linalg.qr(gaussian((n, len(S)), seed))[0] for seed, n in enumerate(shape))
+def with_values(shape, S, seed=0):
+    U, V = (np.linalg.qr(gaussian((n, len(S)), 2 * seed + i))[0] for i, n in enumerate(shape))
     return (U * S @ V.T).astype(np.float32)
 
 
@@ -66,8 +63,7 @@ def loss_by_svd(xp, X, Y, rigid):
 
 
 def checked(A):
-    A = A[:CHECKED] if A.ndim == 3 else A
-    return np.asarray(A.detach().cpu() if hasattr(A, "detach") else A, np.float64)
+    return double(A[:CHECKED] if A.ndim == 3 else A)
 
 
 def exact_polar(A, proper=False):
@@ -134,12 +130,6 @@ def measure(prepare, arrays):
     wait(call())
     first, answer = once(call)
     return stretch * (first if first > 0.3 else seconds(call, budget=0.2)), answer, stretch > 1
-
-
-def once(call):
-    start = time.perf_counter()
-    answer = wait(call())
-    return time.perf_counter() - start, answer
 
 
 class Table:
@@ -293,31 +283,13 @@ def muon(report, peers):
             report.row(f"{name(shape)}, {label}", *cells, f"{theirs / own:.1f}x")
 
 
-def interfaces(report, peers):
-    report.table("Calls without an outer `jit`", "Call", "First call s", "Later calls ms")
-    small, stack = jnp.asarray(gaussian((3, 3))), jnp.asarray(gaussian((1024, 16, 16)))
-    points, square = jnp.asarray(gaussian((2, 100, 3))), jnp.asarray(gaussian((256, 256)))
-    X, Y = points
-    sparse = scipy.sparse.random_array((20000, 128), density=0.02, dtype=np.float32, format="csr")
-    for label, call in {
-        "`polar`, 3 x 3": lambda: jaxsvd.polar(small),
-        "`polar`, 256 x 256": lambda: jaxsvd.polar(square),
-        "`vmap(polar_factor)`, 1,024 of 16 x 16": lambda: jax.vmap(jaxsvd.polar_factor)(stack),
-        "`kabsch`, 100 x 3": lambda: jaxsvd.kabsch(X, Y),
-        "`grad(kabsch_loss)`, 100 x 3": lambda: jax.grad(jaxsvd.kabsch_loss)(X, Y),
-        "`inv_sqrtm_psd`, 256 x 256": lambda: jaxsvd.inv_sqrtm_psd(square),
-        "`polar_factor`, sparse 20000 x 128, 2% stored": lambda: jaxsvd.polar_factor(sparse),
-        "`procrustes`, two of those": lambda: jaxsvd.procrustes(sparse, sparse[::-1]),
-    }.items():
-        report.row(label, f"{once(call)[0]:.2f}", ms(seconds(call, budget=0.2)))
-
-
 def gpu(report, peers):
     table = Table(report, peers, "`polar_factor`", ["jax", "qdwh", "torch"])
-    for shape in (4096, 4096), (16384, 1024), (4096, 64, 64):
+    n = 256 if ON_CPU else 4096
+    for shape in (n, n), (4 * n, n // 4), (n, 64, 64):
         polar_row(table, gaussian(shape))
     table = Table(report, peers, "With gradients", ["jax", "torch"])
-    loss_row(table, (100_000, 64, 3), rigid=True)
+    loss_row(table, (n if ON_CPU else 100_000, 64, 3), rigid=True)
     report.line(f"\n\\* Timed on {CHECKED} members and scaled up.")
 
 
@@ -333,23 +305,12 @@ SECTIONS = {
     "losses": losses,
     "gradients": gradients,
     "muon": muon,
-    "interfaces": interfaces,
     "gpu": gpu,
 }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS)[:-1])
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--out", help="a Markdown file for the tables")
-    args = parser.parse_args()
+if __name__ == "__main__":
     # Peers get the precision that jaxsvd asks for by itself; PyTorch's default is the same.
     jax.config.update("jax_default_matmul_precision", "highest")
-    report = Report(args.out)
-    for section in args.only:
-        SECTIONS[section](report, args.peers)
-
-
-if __name__ == "__main__":
-    main()
+    peers = {"nargs": "+", "choices": PEERS, "default": list(PEERS)}
+    run_sections(__doc__, SECTIONS, on_request=["gpu"], peers=peers)

@@ -5,10 +5,8 @@ python experiments/bench_statistics.py [--only whitening cca ...] [--out FILE]
 The ``gpu`` section needs only JAX and PyTorch, and runs only when it is named.
 """
 
-import argparse
 import functools
 import tempfile
-import time
 from pathlib import Path
 
 import jax
@@ -16,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 import scipy.sparse
-from harness import Report, ms, seconds, wait
+from harness import double, ms, once, run_sections, seconds
 
 import jaxsvd
 
@@ -24,9 +22,9 @@ RIDGE = 1e-3
 
 
 @functools.cache
-def views(n, p, q, condition=1):
+def views(n, p, q, condition=1, seed=0):
     """Two views with a shared signal, unequal scales and non-zero means."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
 
     def normal(*shape):
         return rng.standard_normal(shape, dtype=np.float32)
@@ -56,10 +54,6 @@ def label(*shape, condition=1):
     return " x ".join(map(str, shape)) + (f", condition {condition:g}" if condition > 1 else "")
 
 
-def double(x):
-    return np.asarray(x.detach().cpu() if hasattr(x, "detach") else x, np.float64)
-
-
 def whiteness(Z):
     C = np.cov(double(Z).T)
     return np.abs(C - np.eye(len(C))).max()
@@ -80,14 +74,10 @@ def off_by(exact):
 
 def timed(call):
     """The time and the result. A slow call is made only twice."""
-    start = time.perf_counter()
-    result = wait(call())
-    first = time.perf_counter() - start
+    first, result = once(call)
     if first < 0.4:
         return seconds(call, budget=0.2), result
-    start = time.perf_counter()
-    wait(call())
-    again = time.perf_counter() - start
+    again = once(call)[0]
     return (seconds(call, budget=0.2) if again < 0.2 else min(first, again)), result
 
 
@@ -269,27 +259,6 @@ def bench_loss(report):
     loss_rows(report, [(256, 32), (2048, 128), (128, 10), (1000, 70), (8192, 512)])
 
 
-def bench_calls(report):
-    report.table("Other interfaces, 200 x 10 per view", "Call", "First call ms", "Later calls ms")
-    X, Y = map(jnp.asarray, views(200, 10, 10))
-    Xs, Ys = jnp.tile(X, (64, 1, 1)), jnp.tile(Y, (64, 1, 1))
-    zca_gradient = jax.jit(jax.grad(lambda X: jnp.sin(whiten(X)).sum()))
-    for name, f, args in [
-        ("whitening", jaxsvd.whitening, (X,)),
-        ("cca", jaxsvd.cca, (X, Y)),
-        ("pls", jaxsvd.pls, (X, Y)),
-        ("cca_loss", jaxsvd.cca_loss, (X, Y)),
-        ("jit of grad of ZCA", zca_gradient, (X,)),
-        ("jit of grad of cca_loss", jax.jit(jax.grad(jaxsvd.cca_loss)), (X, Y)),
-        ("jit of vmap of cca, 64 pairs", jax.jit(jax.vmap(jaxsvd.cca)), (Xs, Ys)),
-    ]:
-        jax.clear_caches()
-        start = time.perf_counter()
-        wait(f(*args))
-        first = time.perf_counter() - start
-        report.row(name, ms(first), ms(seconds(functools.partial(f, *args), budget=0.1)))
-
-
 def bench_stream(report):
     from sklearn.decomposition import IncrementalPCA
 
@@ -321,16 +290,9 @@ SECTIONS = {
     "cca": bench_cca,
     "pls": bench_pls,
     "loss": bench_loss,
-    "calls": bench_calls,
     "stream": bench_stream,
     "gpu": bench_gpu,
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS)[:-1])
-    parser.add_argument("--out", help="also write the tables to this file")
-    arguments = parser.parse_args()
-    tables = Report(arguments.out)
-    for section in arguments.only:
-        SECTIONS[section](tables)
+    run_sections(__doc__, SECTIONS, on_request=["gpu"])

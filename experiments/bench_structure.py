@@ -6,9 +6,7 @@ Inputs are generated. With ``--data``, the real matrices named in docs/performan
 read from FOLDER instead, as ``scipy.sparse.save_npz`` files.
 """
 
-import argparse
 import resource
-import time
 from pathlib import Path
 
 import jax
@@ -16,7 +14,7 @@ import numpy as np
 import scipy.optimize
 import scipy.sparse
 from cocluster_a_matrix import topic_counts
-from harness import Report, ms, seconds, wait
+from harness import ms, once, run_sections, seconds, wait
 from scipy.sparse.csgraph import breadth_first_order
 from sklearn.cluster import SpectralCoclustering
 from sklearn.feature_extraction.text import TfidfTransformer
@@ -30,12 +28,6 @@ KEY = jax.random.key(0)
 
 def load(folder, name):
     return scipy.sparse.csr_array(scipy.sparse.load_npz(folder / f"{name}.npz"))
-
-
-def timed(call):
-    """The result and the time of one call, for calls too long to repeat."""
-    start = time.perf_counter()
-    return wait(call()), time.perf_counter() - start
 
 
 def labelled_counts(folder):
@@ -142,8 +134,8 @@ def bench_matching(report, folder):
         pairs, cells = [(A.toarray(), B.toarray(), truth) for A, B, truth in pairs], []
         for match in methods.values():
             wait(match(pairs[0][0], pairs[0][0]))
-            runs = [(*timed(lambda A=A, B=B, f=match: f(A, B)), truth) for A, B, truth in pairs]
-            share, mean = np.mean([(np.mean(p == truth), t) for p, t, truth in runs], axis=0)
+            runs = [(*once(lambda A=A, B=B, f=match: f(A, B)), truth) for A, B, truth in pairs]
+            share, mean = np.mean([(np.mean(p == truth), t) for t, p, truth in runs], axis=0)
             cells.append(f"{share:.0%}, {ms(mean)}")
         report.row(name, G.shape[0], f"{deleted:.0%}", *cells)
 
@@ -154,10 +146,16 @@ def bench_large_graphs(report, folder):
     A, B, truth = noisy_copies(G, 0.05, 0)
     columns = "graph", "nodes", "recovered", "cost over that of the truth", "s, with compilation"
     report.table("Graph matching with k = 32, 5% of edges deleted", *columns)
-    fit, duration = timed(lambda: jaxsvd.match_graphs(A, B, k=32))
+    duration, fit = once(lambda: jaxsvd.match_graphs(A, B, k=32))
     ratio = fit.cost / (A - B[truth][:, truth]).power(2).sum()
     share = np.mean(fit.permutation == truth)
     report.row(name, G.shape[0], f"{share:.1%}", f"{ratio:.3f}", f"{duration:.1f}")
+
+
+def gappy(n, d, share, rng):
+    """Rank 6 plus unit noise, with NaN in all but a share of the entries."""
+    X = rng.normal(size=(n, 6)) @ rng.normal(size=(6, d)) + rng.normal(size=(n, d))
+    return np.where(rng.random((n, d)) < share, X, np.nan).astype(np.float32)
 
 
 def ratings(folder):
@@ -168,9 +166,7 @@ def ratings(folder):
         return
     rng = np.random.default_rng(0)
     for n, d, share in [(200, 50, 0.6), (3000, 150, 0.5), (500, 300, 0.2)]:
-        X = rng.normal(size=(n, 6)) @ rng.normal(size=(6, d)) + rng.normal(size=(n, d))
-        X = np.where(rng.random((n, d)) < share, X, np.nan).astype(np.float32)
-        yield f"{n} x {d}, {share:.0%} observed", X
+        yield f"{n} x {d}, {share:.0%} observed", gappy(n, d, share, rng)
 
 
 def objective(Y, Z, S, threshold):
@@ -234,35 +230,12 @@ def bench_memory(report, folder):
     columns = "shrinkage", "error over the signal", "s, with compilation", "peak of the process, GB"
     report.table("Imputation of 100000 x 20000 with 5M entries, k = 10", *columns)
     for shrinkage in (0.1, None):
-        fit, duration = timed(lambda s=shrinkage: jaxsvd.impute(X, 10, shrinkage=s))
+        duration, fit = once(lambda s=shrinkage: jaxsvd.impute(X, 10, shrinkage=s))
         error = np.std(fit.predict(*places) - entries(*places)) / np.std(entries(*places))
         name = f"{float(fit.shrinkage):.2g}, {'given' if shrinkage else 'chosen'}"
         del fit
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
         report.row(name, f"{error:.3f}", f"{duration:.1f}", f"{peak:.2f}")
-
-
-def bench_interfaces(report, folder):
-    rng = np.random.default_rng(0)
-    counts = np.stack([topic_counts(300, 200, 4, 40, 0.5, seed)[0].toarray() for seed in range(8)])
-    gappy = np.where(rng.random(counts.shape) < 0.4, np.nan, counts)
-    graph = random_graph(100, 15, 0)
-    graphs = np.stack([noisy_copies(graph, 0.05, seed)[1].toarray() for seed in range(8)])
-    calls = {
-        "coembed": (lambda X: jaxsvd.coembed(X, 3).rows, counts),
-        "its gradient": (jax.grad(lambda X: (jaxsvd.coembed(X, 3).rows ** 4).sum()), counts),
-        "cocluster": (lambda X: jaxsvd.cocluster(X, 4, key=KEY), counts),
-        "impute": (lambda X: jaxsvd.impute(X, 5).filled(), gappy),
-        "match_graphs": (lambda B, A=graphs[0]: jaxsvd.match_graphs(A, B), graphs[::-1]),
-    }
-    title = "Interfaces, in ms: dense 300 x 200 matrices, and graphs of 100 nodes"
-    report.table(title, "call", "first", "eager", "jit", "vmap of 8, each")
-    for name, (f, batch) in calls.items():
-        batch = jax.device_put(batch)
-        first = timed(lambda f=f, X=batch[0]: f(X))[1]
-        runs = (f, batch[0], 1), (jax.jit(f), batch[0], 1), (jax.jit(jax.vmap(f)), batch, 8)
-        times = (seconds(lambda g=g, X=X: g(X), budget=0.1) / size for g, X, size in runs)
-        report.row(name, ms(first), *map(ms, times))
 
 
 SECTIONS = {
@@ -272,21 +245,8 @@ SECTIONS = {
     "matching": bench_matching,
     "large_graphs": bench_large_graphs,
     "impute": bench_impute,
-    "interfaces": bench_interfaces,
 }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", type=Path, help="a folder of real matrices")
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
-    parser.add_argument("--out", help="a file for the Markdown tables")
-    args = parser.parse_args()
-    report = Report(args.out)
-    for name, section in SECTIONS.items():
-        if name in args.only:
-            section(report, args.data)
-
-
 if __name__ == "__main__":
-    main()
+    run_sections(__doc__, SECTIONS, data={"type": Path, "help": "a folder of real matrices"})

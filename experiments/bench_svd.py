@@ -1,6 +1,5 @@
 """Time svd and pca against their peers on CPU."""
 
-import argparse
 import functools
 import itertools
 import statistics
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import svd_inputs
 import svd_peers
-from harness import Report, ms, seconds
+from harness import ms, run_sections, seconds
 from jax.experimental.sparse import BCOO
 from threadpoolctl import threadpool_limits
 
@@ -179,11 +178,5 @@ if __name__ == "__main__":
     sections = {
         f.__name__: f for f in (dense, sparse, pca, defaults, small, gradient, first_call, scaling)
     }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
-    parser.add_argument("--data", help="a folder of real matrices from scipy.sparse.save_npz")
-    parser.add_argument("--out", help="a file for the Markdown tables")
-    options = parser.parse_args()
-    report = Report(options.out)
-    for section in options.only:
-        sections[section](report, options.data)
+    data = {"help": "a folder of real matrices from scipy.sparse.save_npz"}
+    run_sections(__doc__, sections, data=data)

@@ -56,8 +56,8 @@ def trace_estimators(n, num_matvecs, methods):
             return estimator.estimate(key, op, num_matvecs)[0]
 
         made = {
-            "hutchinson": traceax.HutchinsonEstimator(traceax.RademacherSampler(jnp.float32)),
-            "xtrace": traceax.XTraceEstimator(),
+            "hutchinson": traceax.HutchinsonEstimator(traceax.RademacherSampler(like.dtype)),
+            "xtrace": traceax.XTraceEstimator(traceax.SphereSampler(like.dtype)),
             "xnystrace": traceax.XNysTraceEstimator(),
         }
         found |= {("traceax", m): jax.jit(functools.partial(run, made[m])) for m in methods}
@@ -119,7 +119,7 @@ def bidiagonals(A, X):
 def norm_calls(A, exact, error):
     """``{library: call}``, for the libraries that reach this relative error."""
     rows, columns, whole = on_device(A)
-    start, calls = np.random.default_rng(0).standard_normal(A.shape[1], np.float32), {}
+    start, calls = np.random.default_rng(0).standard_normal(A.shape[1], A.dtype), {}
 
     def reaches(call):
         return abs(float(call()) / exact - 1) <= error

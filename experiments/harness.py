@@ -1,5 +1,6 @@
 """Timing and reporting, shared by every benchmark."""
 
+import argparse
 import os
 import platform
 import statistics
@@ -7,6 +8,7 @@ import time
 from pathlib import Path
 
 import jax
+import numpy as np
 
 
 def wait(result):
@@ -21,6 +23,13 @@ def wait(result):
     return result
 
 
+def once(call):
+    """The time and the result of one call."""
+    start = time.perf_counter()
+    result = wait(call())
+    return time.perf_counter() - start, result
+
+
 def seconds(call, *, budget=0.4, at_least=3):
     """The median time of ``call()`` after a warm-up, repeated for about ``budget`` seconds."""
     # Idle BLAS and OpenMP workers spin for a while, which would slow the next library down.
@@ -28,10 +37,13 @@ def seconds(call, *, budget=0.4, at_least=3):
     wait(call())
     times = []
     while len(times) < at_least or sum(times) < budget:
-        start = time.perf_counter()
-        wait(call())
-        times.append(time.perf_counter() - start)
+        times.append(once(call)[0])
     return statistics.median(times)
+
+
+def double(x):
+    """A JAX, NumPy or PyTorch array as a NumPy array in double precision."""
+    return np.asarray(x.detach().cpu() if hasattr(x, "detach") else x, np.float64)
 
 
 def machine():
@@ -68,3 +80,27 @@ class Report:
 def ms(time_in_seconds):
     """Milliseconds to three significant digits."""
     return f"{float(f'{time_in_seconds * 1e3:.3g}'):g}"
+
+
+def command_line(doc, sections, *, on_request=(), **more):
+    """Parse ``--only``, ``--out``, and ``more`` options given as ``add_argument``'s keywords.
+
+    Sections that are ``on_request`` run only when they are named.
+    """
+    parser = argparse.ArgumentParser(
+        description=doc, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    usual = [name for name in sections if name not in on_request]
+    only = {"nargs": "+", "choices": list(sections), "default": usual}
+    out = {"help": "a Markdown file for the tables"}
+    for name, keywords in ({"only": only, "out": out} | more).items():
+        parser.add_argument(f"--{name}", **keywords)
+    return parser.parse_args()
+
+
+def run_sections(doc, sections, *, on_request=(), **more):
+    """Call each chosen section with a `Report`, and then the values of the ``more`` options."""
+    options = command_line(doc, sections, on_request=on_request, **more)
+    report = Report(options.out)
+    for name in options.only:
+        sections[name](report, *(getattr(options, option) for option in more))
