@@ -110,22 +110,27 @@ def _roots_jvp(primals: tuple[Array, Array, Array], tangents: tuple) -> tuple[_R
     the range, and both roots turn with it. The block inside the null space has no derivative.
     """
     (C, w, V), dC = primals, tangents[0]
-    B, Z, N = roots = _roots(C, w, V)
-    null_columns = product(dC, N)
-    across = null_columns - product(N, null_columns)
-    inside = dC - null_columns - adjoint(across)
-
+    B, Z, _ = roots = _roots(C, w, V)
     t = jnp.sqrt(jnp.maximum(w, 0))
-    dB = solve_sylvester(B, B, inside, in_basis(V, reciprocal(t[..., :, None] + t[..., None, :])))
-    # Adding N changes no solution, and keeps the equation regular for higher derivatives.
-    negative = product(C, N)
-    gaps = jnp.where(w > 0, w, 1)[..., :, None] - jnp.minimum(w, 0)[..., None, :]
-    T = solve_sylvester(C - negative + N, -negative, across, in_basis(V, 1 / gaps))
 
+    def split() -> tuple[Array, _Roots]:
+        N = _roots(C, w, V).null
+        null_columns = product(dC, N)
+        across = null_columns - product(N, null_columns)
+        # Adding N changes no solution, and keeps the equation regular for higher derivatives.
+        negative = product(C, N)
+        gaps = jnp.where(w > 0, w, 1)[..., :, None] - jnp.minimum(w, 0)[..., None, :]
+        T = solve_sylvester(C - negative + N, -negative, across, in_basis(V, 1 / gaps))
+        return dC - null_columns - adjoint(across), _Roots(product(B, T), product(Z, T), -T)
+
+    # At full rank nothing turns, which saves two thirds of the products.
+    still = _Roots(*[jnp.zeros_like(dC)] * 3)
+    inside, turn = lax.cond(anywhere(t == 0), split, lambda: (dC, still))
+    dB = solve_sylvester(B, B, inside, in_basis(V, reciprocal(t[..., :, None] + t[..., None, :])))
     return roots, _Roots(
-        root=hermitian_part(dB + 2 * product(B, T)),
-        inverse=hermitian_part(2 * product(Z, T) - product(product(Z, dB), Z)),
-        null=-2 * hermitian_part(T),
+        root=hermitian_part(dB + 2 * turn.root),
+        inverse=hermitian_part(2 * turn.inverse - product(product(Z, dB), Z)),
+        null=hermitian_part(2 * turn.null),
     )
 
 
