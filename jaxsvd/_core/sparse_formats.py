@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
-from jax import Array, lax
+from jax import Array
 from jax.experimental.sparse import BCOO, BCSR
 
 from jaxsvd._core.inputs import as_array, is_traced
@@ -58,13 +58,6 @@ def coordinates(A: Any, name: str) -> tuple[Any, Any, Any]:
     with jax.ensure_compile_time_eval():
         indices = A.indices.astype(np.int32)
         return A.data, indices[:, 0], indices[:, 1]
-
-
-def from_rows(values: Array, columns: Array, d: int) -> Sparse:
-    """The (n, d) matrix with a fixed number of entries a row, given as two (n, count) arrays."""
-    rows = lax.broadcasted_iota(jnp.int32, columns.shape, 0)
-    pattern = sort_pattern(rows.ravel(), columns.ravel(), (len(values), d))
-    return from_pattern(values.ravel(), pattern, boolean=False)
 
 
 def _canonical(A: Any) -> Any:

@@ -14,10 +14,10 @@ from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import adjoint, nan_unless, times
 from jaxsvd._core.sparse import Sparse
-from jaxsvd._core.sparse_formats import from_rows
 
 KINDS = ("sparse_sign", "countsketch", "gaussian")
 _PANEL = 64
+_SERIAL_TERMS = 128
 
 
 def _signs(key: Array, kind: str, size: int, n: int) -> tuple[Array, Array]:
@@ -45,13 +45,27 @@ def _sketch(op: Operator, size: int, key: Array, kind: str) -> Array:
     return nan_unless(jnp.isfinite(SA).all(), SA)
 
 
+def _scatter(A: Array, negative: Array, rows: Array, size: int) -> Array:
+    """``S @ A``, with the rows of each sign summed apart, so that no signed copy of A is made.
+
+    Those sums are serial and then cancel, so every few terms start a new one.
+    """
+    n, count = rows.shape
+    block = 2 * size * _SERIAL_TERMS // count
+    index = jnp.arange(n, dtype=jnp.int32) // min(block, n)
+    sums = jnp.zeros((-(-n // block), 2, size, A.shape[1]), A.dtype)
+    for i in range(count):
+        sums = sums.at[index, negative[:, i].astype(jnp.int32), rows[:, i]].add(A)
+    return (sums[:, 0] - sums[:, 1]).sum(axis=0) / count**0.5
+
+
 def _product(op: Operator, size: int, key: Array, kind: str) -> Array:
     n, d = op.shape
     if kind != "gaussian" and isinstance(op, Dense | Sparse):
         values, rows = _signs(key, kind, size, n)
         if isinstance(op, Sparse):
             return op._scatter_rows(values.astype(op.dtype), rows, size)
-        return from_rows(values.astype(op.dtype), rows, size).T._matmat(op.array)
+        return _scatter(op.array, values < 0, rows, size)
 
     def panel(first: Array) -> Array:
         rows = sketch_rows(key, kind, size, n, first, min(size, _PANEL))

@@ -80,6 +80,11 @@ def test_a_sketch_is_an_isometry_on_average(kind):
     assert_close((S.mT @ S).mean(axis=0), np.eye(6), 0.05)
 
 
+def test_long_sums_of_one_sign_do_not_spoil_a_sketch():
+    A, key = 3 + gaussian((200_000, 2), 0, np.float32), jax.random.key(0)
+    assert_close(jaxsvd.sketch(A, 9, key=key), jaxsvd.sketch(A.astype(float), 9, key=key), 1e-5)
+
+
 def test_a_sketch_is_differentiable():
     key = jax.random.PRNGKey(0)
     check_derivatives(lambda A: jnp.sum(jaxsvd.sketch(A, 4, key=key) ** 3), gaussian((9, 3)))
