@@ -254,11 +254,14 @@ def test_gradients_are_bounded_where_the_factor_is_not_smooth():
             assert np.abs(gradient(A)).max() < 20
 
 
-def test_null_rotations_of_a_large_matrix_get_no_gradient():
-    gradient = jax.jit(jax.grad(probe(jaxsvd.polar_factor, (256, 64), f32)))
+@pytest.mark.parametrize("rows", [256, 64])
+def test_null_rotations_of_a_large_matrix_get_no_gradient(rows):
+    gradient = jax.jit(jax.grad(probe(jaxsvd.polar_factor, (rows, 64), f32)))
     for rank in 3, 20, 32, 50:
-        A = gaussian((256, rank), rank) @ gaussian((rank, 64), 1)
+        A = gaussian((rows, rank), rank) @ gaussian((rank, 64), 1)
         assert np.abs(gradient((A / np.linalg.norm(A, 2)).astype(f32))).max() < 1e3
+    assert not gradient(np.zeros((rows, 64), f32)).any()
+    assert np.isnan(gradient(np.full((rows, 64), np.inf, f32))).all()
 
 
 def test_the_accelerator_route_has_the_same_derivatives(as_if_on_gpu):
