@@ -93,10 +93,10 @@ def _lapack_is_faster(A: Array) -> bool:
 def _svd_speeds_tangent(A: Array) -> bool:
     """On one CPU, the iteration and then P's eigenvectors take longer than an SVD, which has both.
 
-    Only a long matrix, whose iteration runs on its Gram matrix, makes up for that.
+    Only a very long matrix, whose iteration runs on its Gram matrix, makes up for that.
     """
     short, long = sorted(A.shape[-2:])
-    return on_one_cpu() and not is_small(A) and long < 2 * short
+    return on_one_cpu() and not is_small(A) and long < 12 * short
 
 
 def _route(

@@ -216,6 +216,7 @@ def test_known_gradients():
     [
         ((9, 9), np.float64, ITERATE),
         ((4, 7), np.complex128, {}),
+        ((7, 4), np.complex128, ITERATE),
         ((7, 5), np.float64, {"k": 3}),
     ],
 )
@@ -254,7 +255,7 @@ def test_gradients_are_bounded_where_the_factor_is_not_smooth():
             assert np.abs(gradient(A)).max() < 20
 
 
-@pytest.mark.parametrize("rows", [256, 64])
+@pytest.mark.parametrize("rows", [1024, 256, 64])
 def test_null_rotations_of_a_large_matrix_get_no_gradient(rows):
     gradient = jax.jit(jax.grad(probe(jaxsvd.polar_factor, (rows, 64), f32)))
     for rank in 3, 20, 32, 50:
