@@ -3,9 +3,7 @@
 python experiments/bench_estimators.py --only trace norm dimension --out tables.md
 """
 
-import argparse
 import functools
-import time
 
 import estimator_peers as peers
 import jax
@@ -13,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
-from harness import Report, ms, seconds, wait
+from harness import ms, once, run_sections, seconds
 from svd_inputs import counts
 
 import jaxsvd
@@ -141,10 +139,8 @@ def dimension(report):
         theirs, depth, probes = peers.intrinsic_dim_call(host, S, 0.01)
         results = [ours(key=key) for key in keys]
         mine = seconds(functools.partial(ours, key=KEY), budget=0.2)
-        start = time.perf_counter()
-        found = [wait(theirs(keys[0]))]
         # A very long call is timed once, compilation included, and its error is that of one key.
-        other = time.perf_counter() - start
+        other, *found = once(functools.partial(theirs, keys[0]))
         if other < 8:
             other = seconds(functools.partial(theirs, KEY), budget=0.2, at_least=1)
             found += [theirs(key) for key in keys[1:] if other < 0.5]
@@ -206,37 +202,6 @@ def coverage(report, n=400):
         report.row(name, *(f"{share:.0%}" for share in shares))
 
 
-def interfaces(report):
-    report.table(
-        "Each way of calling, on a 1000 x 500 matrix with values 1/sqrt(i), ms",
-        *("Function", "First call", "Eager", "Jitted", "`vmap` of 8, each", "Gradient"),
-    )
-    A, v = dense(1000, 500, "1/sqrt(i)")[0], jnp.ones(500)
-    functions = {
-        "spectral_norm": jaxsvd.spectral_norm,
-        "spectral_norm_step": lambda A: jaxsvd.spectral_norm_step(A, v).value,
-        "estimate_trace of A.T @ A": lambda A: (
-            jaxsvd.estimate_trace((op := jaxsvd.as_operator(A)).T @ op, key=KEY).value
-        ),
-        "estimate_stable_rank": lambda A: jaxsvd.estimate_stable_rank(A, key=KEY).value,
-        "estimate_nuclear_norm, tol=0.01": lambda A: (
-            jaxsvd.estimate_nuclear_norm(A, key=KEY, tol=0.01).value
-        ),
-    }
-    for name, f in functions.items():
-        start = time.perf_counter()
-        wait(f(A))
-        first = time.perf_counter() - start
-        calls = (
-            (f, A),
-            (jax.jit(f), A),
-            (jax.jit(jax.vmap(f)), jnp.stack([A] * 8)),
-            (jax.jit(jax.grad(f)), A),
-        )
-        times = [seconds(functools.partial(g, x), budget=0.1) for g, x in calls]
-        report.row(f"`{name}`", ms(first), *map(ms, np.divide(times, [1, 1, 8, 1])))
-
-
 @jax.jit
 def _plain_hutchinson(A, key):
     X = jax.random.rademacher(key, (len(A), 64), A.dtype)
@@ -287,21 +252,14 @@ def gpu(report, n=16_384):
                 elapsed = seconds(call, budget=0.05, at_least=1)
                 report.row(spectrum, quantity, method, ms(elapsed), f"{rms(call(), exact):.0e}")
     # A full decomposition is too slow to repeat, so its one run includes a little compilation.
-    start = time.perf_counter()
-    values = jnp.abs(wait(jnp.linalg.eigvalsh(A)))
-    elapsed, error = time.perf_counter() - start, rms(values.sum() / values.max(), S.sum())
+    elapsed, values = once(lambda: jnp.abs(jnp.linalg.eigvalsh(A)))
+    error = rms(values.sum() / values.max(), S.sum())
     report.row(
         spectrum, "intrinsic dimension", "`jnp.linalg.eigvalsh`", ms(elapsed), f"{error:.0e}"
     )
 
 
-SECTIONS = {f.__name__: f for f in (trace, norm, dimension, errors, coverage, interfaces, gpu)}
+SECTIONS = {f.__name__: f for f in (trace, norm, dimension, errors, coverage, gpu)}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS)[:-1])
-    parser.add_argument("--out", help="a file for the Markdown tables")
-    arguments = parser.parse_args()
-    report = Report(arguments.out)
-    for section in arguments.only:
-        SECTIONS[section](report)
+    run_sections(__doc__, SECTIONS, on_request=["gpu"])

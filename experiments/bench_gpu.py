@@ -1,9 +1,8 @@
 """Check accuracy and time every feature on an accelerator, on generated inputs.
 
-With --small it runs the same code at sizes that suit a CPU.
+Without one it runs the same code at sizes that suit a CPU.
 """
 
-import argparse
 import concurrent.futures
 import functools
 import os
@@ -21,7 +20,7 @@ import numpy as np
 import svd_inputs
 import svd_peers
 import torch
-from harness import Report, ms, seconds
+from harness import Report, command_line, ms, seconds
 from jax.experimental.sparse import BCOO
 
 import jaxsvd
@@ -92,7 +91,8 @@ def svd_row(report, name, A, exact=None):
     report.row(f"{name}, {A.shape[0]} x {A.shape[1]}", *cells)
 
 
-def svd(report, small):
+def svd(report):
+    small = jax.default_backend() == "cpu"
     n, d, entries = (2_000, 400, 50_000) if small else (100_000, 10_000, 52_000_000)
     columns = "Fastest peer, ms", "Prepared, ms", "Unprepared, ms", "Default `tol`, ms"
     with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -105,22 +105,17 @@ def svd(report, small):
     svd_row(report, f"Sparse, {A.nnz:,} entries", A)
 
 
-def other(report, name, small):
+def other(report, name):
     """Run another benchmark's accelerator section, in a process with its own memory."""
     with tempfile.TemporaryDirectory() as folder:
         script, out = Path(__file__).with_name(f"bench_{name}.py"), Path(folder, "tables.md")
-        section = {"alignment": "rotations"}.get(name, "gpu") if small else "gpu"
-        command = [sys.executable, script, "--only", section, "--out", out, *OTHERS[name]]
+        command = [sys.executable, script, "--only", "gpu", "--out", out, *OTHERS[name]]
         subprocess.run(command, check=True, stdout=sys.stderr)
         report.line(out.read_text().partition("\n")[2].rstrip())
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=["svd", *OTHERS], default=["svd", *OTHERS])
-    parser.add_argument("--small", action="store_true", help="sizes for a CPU")
-    parser.add_argument("--out", default="gpu_results.md", help="the results file")
-    options = parser.parse_args()
+    options = command_line(__doc__, ["svd", *OTHERS], out={"default": "gpu_results.md"})
     report = Report(options.out)
     for part in options.only:
-        svd(report, options.small) if part == "svd" else other(report, part, options.small)
+        svd(report) if part == "svd" else other(report, part)

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
 
 from jaxsvd._core.conversion import to_operator
+from jaxsvd._core.gram import on_one_cpu
 from jaxsvd._core.inputs import Matrix, as_key, check_count
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
@@ -30,7 +31,7 @@ from jaxsvd._linalg.complement import directional
 from jaxsvd._linalg.deflation import PRODUCTS_A_ROUND, Deflation, deflate
 from jaxsvd._linalg.noise import as_seed, reseed
 from jaxsvd._linalg.norm import tall
-from jaxsvd._linalg.nuclear_slope import polar_probes
+from jaxsvd._linalg.nuclear_slope import polar_by_gram, polar_probes
 from jaxsvd._linalg.orthogonal import orthonormalize
 from jaxsvd._linalg.polar_dense import dense_polar
 from jaxsvd._linalg.polar_iteration import iteration_limits
@@ -46,13 +47,21 @@ from jaxsvd._linalg.sampling import (
 )
 from jaxsvd._linalg.trace import stored_part
 
+# Up to this short side, an eigendecomposition costs less than the solves of a sampled derivative.
+_WIDEST_EXACT_SLOPE = 1536
+
+
+def _is_dense(op: Operator) -> bool:
+    return isinstance(stored_part(op)[0], Dense)
+
 
 def _spectrum(A: Array, *, vectors: bool) -> Any:
     """The SVD of a tall matrix's triangular factor, and the unit of its values."""
     A, finite = finite_or_zero(A)
     unit = magnitude(A)
     A = times(A, 1 / unit)
-    R = A if len(A) == A.shape[1] else inner(orthonormalize(A), A)
+    small = len(A) == A.shape[1] or (on_one_cpu() and A.size <= 2**14)
+    R = A if small else inner(orthonormalize(A), A)
     svd = functools.partial(jnp.linalg.svd, compute_uv=vectors)
     return in_turn(svd, R, effort=32), nan_unless(finite, unit)
 
@@ -153,9 +162,14 @@ def _sampled(op: Operator, seed: Array, tol: Any, budget: int) -> tuple[Estimate
 def _sampled_jvp(budget: int, primals: Any, tangents: Any) -> tuple[Any, Any]:
     op, seed, tol = primals
     result = estimate, known, depth = _sampled(op, seed, tol, budget)
-    probes = signs(reseed(seed, 0), (op.shape[1], _block(op, budget)), op.dtype)
-    L, R = polar_probes(op, probes, lax.stop_gradient(known), 4 * depth + 16)
-    slope = jnp.sum(L.conj() * directional(lambda op: op._matmat(R), op, tangents[0])).real
+    if _is_dense(op) and op.shape[1] <= _WIDEST_EXACT_SLOPE:
+        L = polar_by_gram(op._dense())
+        moved = directional(lambda op: op._dense(), op, tangents[0])
+    else:
+        probes = signs(reseed(seed, 0), (op.shape[1], _block(op, budget)), op.dtype)
+        L, R = polar_probes(op, probes, lax.stop_gradient(known), 4 * depth + 16)
+        moved = directional(lambda op: op._matmat(R), op, tangents[0])
+    slope = jnp.sum(L.conj() * moved).real
     still = zero_from_primal(result, symbolic_zeros=True)
     slope = nan_unless(jnp.isfinite(estimate.value), slope)
     return result, (dataclasses.replace(still[0], value=slope), *still[1:])
@@ -164,7 +178,7 @@ def _sampled_jvp(budget: int, primals: Any, tangents: Any) -> tuple[Any, Any]:
 @functools.partial(jax.jit, static_argnames="budget")
 def nuclear_estimate(op: Operator, key: Array, tol: Any, budget: int) -> tuple[Estimate, Any, Any]:
     """`estimate_nuclear_norm` of checked input, a top Ritz value and its relative error."""
-    dense, op = isinstance(stored_part(op)[0], Dense), tall(op)
+    dense, op = _is_dense(op), tall(op)
     n, d = op.shape
     # A block of d columns must be no great burden, unless it is there already. Up to 48 there is
     # no choice: deflation's Krylov space would fill the short side.
@@ -196,9 +210,9 @@ def estimate_nuclear_norm(
     directly, as a dense array; so is any whose short side is at most 48, however long it is.
     Non-finite input gives NaN.
 
-    The derivative is an estimate of the exact one, ``U V^H``, and ``stderr`` does not cover it.
-    It is unbiased but for values too small for the quadrature to resolve, which count as zero. At
-    zero values, where the norm has a kink, it is the smallest subgradient.
+    The derivative is ``U V^H`` for a dense matrix whose short side is at most 1536. Otherwise it is
+    an unbiased estimate of that, which ``stderr`` does not cover. Values too small to resolve count
+    as zero, and at zero values, where the norm has a kink, it is the smallest subgradient.
 
     Args:
         A: A dense or sparse matrix or an operator, of any shape.
@@ -214,8 +228,6 @@ def estimate_nuclear_norm(
         >>> print(abs(value - 7.485) < 2 * stderr < 0.15)
         True
     """
-    op = to_operator(A, "A")
-    result = nuclear_estimate(op, as_key(key), as_tol(tol, op), as_budget(num_matvecs, tol, 1024))[
-        0
-    ]
+    op, budget = to_operator(A, "A"), as_budget(num_matvecs, tol, 1024)
+    result, _, _ = nuclear_estimate(op, as_key(key), as_tol(tol, op), budget)
     return warn_unless_converged(result, "estimate_nuclear_norm", limit="num_matvecs")

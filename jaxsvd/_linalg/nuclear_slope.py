@@ -1,8 +1,8 @@
 """The derivative of the nuclear norm, ``Re tr(W^H dA)`` for the polar factor ``W = A G^(-1/2)``.
 
-Here G is ``A^H A``. The trace is estimated over random probes z, with the deflated triplets as a
-control variate. ``G^(-1/2) z`` is a sum of shifted solves, so the estimate has the right
-derivatives of its own, and its memory does not grow with the iterations.
+Here G is ``A^H A``. For a large A, the trace is estimated over random probes z, with the deflated
+triplets as a control variate. ``G^(-1/2) z`` is a sum of shifted solves, so the estimate has the
+right derivatives of its own, and its memory does not grow with the iterations.
 """
 
 import math
@@ -11,12 +11,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
+from jaxsvd._core.gram import gram
 from jaxsvd._core.modified import Scaled
 from jaxsvd._core.operators import Operator
-from jaxsvd._core.precision import adjoint, eps, inner, matmul, reciprocal, times
+from jaxsvd._core.precision import adjoint, eps, inner, magnitude, matmul, reciprocal, times
 from jaxsvd._linalg.deflation import Deflation
+from jaxsvd._linalg.roots import inv_sqrtm_psd
 
 _NODES = 10
+
+
+def polar_by_gram(A: Array) -> Array:
+    """W itself, for a tall array. Values that G cannot tell from zero count as zero."""
+    A = times(A, 1 / magnitude(A))
+    return matmul(A, inv_sqrtm_psd(gram(A)))
 
 
 def polar_probes(op: Operator, Z: Array, known: Deflation, max_iters: Array) -> tuple[Array, Array]:

@@ -83,7 +83,7 @@ def test_a_wide_complex_sparse_matrix():
 
 @functools.cache
 def gradients():
-    return over_keys(jax.grad(lambda A, key: estimate_nuclear_norm(A, key=key).value), 16)
+    return over_keys(jax.grad(lambda A, key: estimate_nuclear_norm(hidden(A), key=key)[0]), 16)
 
 
 @pytest.mark.parametrize("scale", [1, 1e25, 0])
@@ -99,6 +99,15 @@ def test_the_gradient_is_unbiased():
     # Its mean is U V^H, which has the component 1 along every pair of singular vectors.
     components = np.diag(U.T @ wide(gradients()(A)).mean(axis=0) @ Vh.T)
     assert_close(components.reshape(4, -1).mean(axis=1), np.ones(4), 0.04)
+
+
+def test_the_gradient_of_a_dense_matrix_is_exact_at_any_rank_and_scale():
+    gradient = jax.jit(jax.grad(lambda A: estimate_nuclear_norm(A, key=KEY, num_matvecs=16).value))
+    for S, scale in (np.linspace(1, 0.02, 260), 1e-25), ([3, 3, 1], 1e25), ([1], 0):
+        A = with_spectrum(SHAPE[::-1], S, 0, np.float32)
+        U, _, Vh = np.linalg.svd(wide(A))
+        expected = U[:, : len(S)] @ Vh[: len(S)] * (scale > 0)
+        assert_close(gradient(A * np.float32(scale)), expected, 1e-3)
 
 
 def test_a_small_matrix_is_exact_with_two_derivatives_at_a_tie():
