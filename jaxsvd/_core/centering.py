@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._core.modified import Scaled, Updated
-from jaxsvd._core.operators import Dense, EntryMap, Operator, Stored
+from jaxsvd._core.operators import Dense, Operator, Stored
 from jaxsvd._core.precision import abs2, magnitude, real_dtype, times
 from jaxsvd._core.sparse_layout import take
 
@@ -45,10 +45,15 @@ def subtract(op: Operator, mean: Array, weights: Array | None = None) -> Operato
     """
     if isinstance(op, Dense):
         return Dense(op.array - mean[None, :])
+    lazy = lazy_part(op, mean, weights)
     if isinstance(op, Stored):
-        shift = jnp.where(_unstored_rows(op, weights) == 0, mean, 0)
-        op, mean = op._map(lambda x, i, j: x - take(shift, j)), mean - shift
-    return Updated(op, jnp.ones((op.shape[0], 1), op.dtype), -mean[None, :])
+        op = op._map(lambda x, i, j: x - take(mean - lazy, j))
+    return Updated(op, jnp.ones((op.shape[0], 1), op.dtype), -lazy[None, :])
+
+
+def lazy_part(op: Operator, mean: Array, weights: Array | None) -> Array:
+    """The entries of ``mean`` that `subtract` leaves to the products of a non-dense operator."""
+    return jnp.where(_unstored_rows(op, weights) == 0, 0, mean) if isinstance(op, Stored) else mean
 
 
 def _unstored_rows(op: Stored, weights: Array | None) -> Array:
@@ -75,28 +80,14 @@ def _unstored_share(op: Stored, shares: Array) -> Array:
     return jnp.maximum(sum(map(unstored, parts)), 0) / 2**30
 
 
-def _column_sums(op: Operator, f: EntryMap) -> Array:
-    """Sums over the stored entries or, without any, over all entries, a few columns at a time."""
-    if isinstance(op, Stored):
-        return op._column_sums(f)
-    n, d = op.shape
-
-    @jax.checkpoint
-    def column(j: Array) -> Array:
-        entries = op._matmat(jax.nn.one_hot(j, d, dtype=op.dtype)[:, None])[:, 0]
-        return jnp.sum(f(entries, jnp.arange(n), j))
-
-    return lax.map(column, jnp.arange(d), batch_size=_PANEL)
-
-
 class _Averages:
     """Weighted averages down the columns, counting the zeros that are not stored."""
 
-    def __init__(self, op: Operator, weights: Array | None) -> None:
+    def __init__(self, op: Stored, weights: Array | None) -> None:
         self.op, self.weights = op, weights
         self.shares = None if weights is None else weights / weights.sum()
         self.unstored = jnp.zeros(op.shape[1], real_dtype(op.dtype))
-        if isinstance(op, Stored) and not isinstance(op, Dense):
+        if not isinstance(op, Dense):
             real, missing = self.unstored.dtype, _unstored_rows(op, weights)
             if self.shares is None:
                 self.unstored = missing.astype(real) / op.shape[0]
@@ -105,8 +96,8 @@ class _Averages:
 
     def _stored(self, f: ColumnMap) -> Array:
         if (shares := self.shares) is None:
-            return _column_sums(self.op, lambda x, i, j: f(x, j)) / self.op.shape[0]
-        return _column_sums(self.op, lambda x, i, j: times(f(x, j), _by_row(self.op, shares, i)))
+            return self.op._column_sums(lambda x, i, j: f(x, j)) / self.op.shape[0]
+        return self.op._column_sums(lambda x, i, j: times(f(x, j), _by_row(self.op, shares, i)))
 
     def of(self, f: ColumnMap) -> Array:
         d = self.op.shape[1]
@@ -143,6 +134,14 @@ def split_column_moments(
     op: Operator, weights: Array | None, center: bool
 ) -> tuple[Array, Array, Array]:
     """`column_moments`, with what rounding cut off each mean between the two."""
+    if not isinstance(op, Stored):
+
+        @jax.checkpoint
+        def of_column(j: Array) -> tuple[Array, ...]:
+            column = op._matmat(jax.nn.one_hot(j, op.shape[1], dtype=op.dtype)[:, None])
+            return tuple(x[0] for x in split_column_moments(Dense(column), weights, center))
+
+        return lax.map(of_column, jnp.arange(op.shape[1]), batch_size=_PANEL)
     average = _Averages(op, weights).of
     mean = residue = jnp.zeros(op.shape[1], op.dtype)
     if center:

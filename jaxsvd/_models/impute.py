@@ -91,7 +91,7 @@ class ImputeResult:
         O(k**3) a row. The result is dense, and is differentiable in the observed entries.
         """
         if not isinstance(new_rows, Operator) and not is_sparse(new_rows):
-            new_rows = as_array(new_rows, "new_rows")
+            new_rows = as_array(new_rows, "new_rows", keep_half=True)
         if len(new_rows.shape) == 1:
             observed = None if observed is None else as_array(observed, "observed")[None]
             return self.transform(new_rows.reshape(1, -1), observed=observed)[0]
@@ -102,7 +102,9 @@ class ImputeResult:
             )
         data = as_observed(new_rows, observed, "new_rows")
         check_dense(new_rows.shape, "the transform of new_rows", FEWER_ROWS, data.values)
-        return _transform(self, data)
+        filled = _transform(self, data)
+        half = isinstance(new_rows, Array) and new_rows.itemsize < 4 and filled.dtype.kind == "f"
+        return filled.astype(new_rows.dtype) if half else filled
 
 
 def _as_index(index: Any, name: str, size: int) -> Any:

@@ -6,11 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsvd._core.centering import drop_rows, scale, split_column_moments, subtract
+from jaxsvd._core.centering import drop_rows, lazy_part, scale, split_column_moments, subtract
 from jaxsvd._core.inputs import as_weights, is_traced
 from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import column_norms, eps, magnitude, real_dtype, reciprocal, safe_sqrt
 from jaxsvd._core.results import pytree
+from jaxsvd._linalg.dense_spectra import allowed_residuals
+from jaxsvd._linalg.leading import Settings
 
 # What a few sums and products in a row lose, in units of eps.
 _ARITHMETIC = 8
@@ -60,6 +62,14 @@ class Moments(NamedTuple):
             return scale(self.source, rows=self.roots)
         return scale(subtract(self.source, self.shift, self.weights), rows=self.roots)
 
+    def rounding(self, scales: Array) -> Array:
+        """The error that lazy centring adds to ``data @ diag(scales)`` times a unit vector."""
+        if self.shift is None or isinstance(self.source, Dense):
+            return jnp.zeros_like(self.dof)
+        rows = self.source.shape[0] if self.weights is None else self.weights.sum()
+        sizes = jnp.abs(lazy_part(self.source, self.shift, self.weights)) * scales
+        return _ARITHMETIC * eps(sizes.dtype) * rows**0.5 * column_norms(sizes[:, None])[0]
+
     def derived(self, data: Array, noise: Array) -> "Moments":
         """The moments of a linear map of `data`, whose columns have this rounding noise."""
         std, zeros = column_norms(data) / jnp.sqrt(self.dof), jnp.zeros_like(data[0])
@@ -67,6 +77,17 @@ class Moments(NamedTuple):
         return Moments(
             Dense(data), None, None, zeros, zeros, std, noise, self.dof, self.weight_unit
         )
+
+
+def converged_to(rounding: Array, S: Array, fit: Any, settings: Settings) -> Array:
+    """Whether an SVD converged, or stopped by itself with residuals that ``rounding`` explains.
+
+    No iteration can remove those. Past 1% of a value, they are a failure all the same.
+    """
+    S, rounding = lax.stop_gradient((S[: fit.residuals.size], rounding))
+    allowed = 2 * allowed_residuals(S, S[0], settings.tol) + jnp.minimum(rounding, S / 100)
+    stopped = fit.num_iters < settings.max_iters
+    return fit.converged | (stopped & jnp.all(fit.residuals <= allowed))
 
 
 def as_sample_weights(weights: Any, op: Operator) -> Array | None:

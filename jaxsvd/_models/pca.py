@@ -16,7 +16,7 @@ from jaxsvd._core.precision import adjoint, column_norms, reciprocal, times
 from jaxsvd._core.results import pytree, warn_unless_converged
 from jaxsvd._linalg.leading import Settings, as_settings
 from jaxsvd._linalg.svd import truncated_svd
-from jaxsvd._models.moments import Condensed, as_sample_weights, moments
+from jaxsvd._models.moments import Condensed, as_sample_weights, converged_to, moments
 from jaxsvd._models.projection import project, transform
 from jaxsvd._models.summary import as_data
 
@@ -92,7 +92,7 @@ def _pca(
         mean,
         std,
         scores,
-        fit.converged,
+        converged_to(view.rounding(1 / std), fit.S, fit, settings),
         fit.num_iters,
     )
 
@@ -113,7 +113,8 @@ def pca(
 
     This is `svd` of the centred data, with its cost, signs and derivatives. Sparse data is centred
     and scaled inside the products, so it stays sparse. A matrix-free operator is also applied to
-    every unit vector, to find the column variances.
+    every unit vector, to find the column variances. Its products lose the digits that the mean
+    has over the spread, and its rows of weight 0 must be finite.
 
     Args:
         X: A dense or sparse matrix or an operator, (n, d), with a sample in each row; or a

@@ -11,12 +11,12 @@ from jaxsvd._core.centering import scale
 from jaxsvd._core.inputs import Matrix, check_flag
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator, Product
-from jaxsvd._core.precision import adjoint, magnitude, reciprocal, times
+from jaxsvd._core.precision import adjoint, column_norms, magnitude, reciprocal, times
 from jaxsvd._core.results import pytree, warn_unless_converged
 from jaxsvd._linalg.leading import Settings, as_settings
 from jaxsvd._linalg.svd import truncated_svd
 from jaxsvd._models.covariance import covariances, is_dense
-from jaxsvd._models.moments import Moments, moments
+from jaxsvd._models.moments import Moments, converged_to, moments
 from jaxsvd._models.two_views import TwoViewFit, as_components, as_views
 
 
@@ -60,7 +60,11 @@ def _pls(
     else:
         S = S * units[0] * units[1]
     components = as_components(A, B, jnp.isfinite(fit.S[0]))
-    return PLSResult(*components, x.mean, y.mean, fit.converged, fit.num_iters, S)
+    # Each view's rounding is multiplied by the other view.
+    norms = [column_norms((v.std * s)[:, None])[0] for v, s in zip(views, scales, strict=True)]
+    rounding = x.rounding(scales[0]) * norms[1] + y.rounding(scales[1]) * norms[0]
+    converged = converged_to(rounding / jnp.sqrt(x.dof), fit.S, fit, settings)
+    return PLSResult(*components, x.mean, y.mean, converged, fit.num_iters, S)
 
 
 @on_any_mesh

@@ -28,7 +28,7 @@ from jaxsvd._linalg.graded import graded_polar, graded_svd, principal_rows, row_
 from jaxsvd._linalg.leading import Settings, as_settings
 from jaxsvd._linalg.svd_core import svd_core
 from jaxsvd._models.covariance import is_dense
-from jaxsvd._models.moments import Moments, as_sample_weights, moments
+from jaxsvd._models.moments import Moments, as_sample_weights, converged_to, moments
 from jaxsvd._models.projection import transform
 from jaxsvd._models.summary import as_data
 from jaxsvd._models.whitener import Problem, whiten
@@ -120,7 +120,8 @@ def _whitening(
         # The k leading scores are whitened as data in their own right, so ties among them are safe.
         data = scale(view.data, columns=reciprocal(unit))
         _, _, V, spectrum = svd_core(data, k, settings)
-        converged, num_iters = spectrum.converged, spectrum.num_iters
+        rounding, num_iters = view.rounding(reciprocal(unit)), spectrum.num_iters
+        converged = converged_to(rounding, spectrum.values, spectrum, settings)
         noise = column_norms(times(V, (view.noise * reciprocal(unit))[:, None]))
         view, inner_unit = view.derived(data._matmat(V), noise), jnp.ones_like(noise)
         base = jnp.ones_like(unit[0]) if base is None else base / unit[0]

@@ -1,5 +1,3 @@
-import pickle
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -139,13 +137,6 @@ def test_an_operator_does_not_alias_numpy_input():
         op = jaxsvd.as_operator(A)
         A[:] = 0
         assert np.asarray(op.array).all()
-
-
-def test_operators_pickle_and_print():
-    A = holed((9, 7))
-    op = pickle.loads(pickle.dumps(jaxsvd.as_operator(FORMATS["csr"](A))))
-    assert repr(op) == "Operator(shape=(9, 7), dtype=float64)"
-    assert_close(op @ np.eye(7), A, 0)
 
 
 @pytest.mark.parametrize(

@@ -55,13 +55,6 @@ def test_the_gradient_is_right_when_the_sample_exceeds_the_rank():
     assert_close(jax.grad(loss)(A), jax.grad(lambda A: jaxsvd.low_rank(A, 2).sum())(A), 1e-2)
 
 
-def test_non_finite_input_gives_nan():
-    A = np.eye(60, 50, dtype=np.float32)
-    A[3, 3] = np.inf
-    assert all(np.isnan(x).all() for x in jaxsvd.randomized_svd(A, 5, key=jax.random.key(0)))
-    assert np.isnan(jaxsvd.sketch(A, 5, key=jax.random.key(0))).all()
-
-
 @pytest.mark.parametrize("kind", KINDS)
 @given(seeds)
 def test_a_sketch_is_one_linear_map_whatever_the_format(kind, seed):

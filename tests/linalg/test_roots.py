@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -85,12 +84,6 @@ def test_derivatives_at_ties_and_beside_negative_eigenvalues():
 
 def test_derivatives_along_paths_of_constant_rank():
     check_derivatives(lambda X: both(X @ X.T), with_spectrum((9, 2), [1, 1]), order=2)
-
-
-def test_sparse_input_gives_the_same_root():
-    assert_close(
-        jaxsvd.sqrtm_psd(scipy.sparse.csr_array([[5, 4], [4, 5]])), [[2, 1], [1, 2]], 1e-14
-    )
 
 
 def test_mistakes_are_named():

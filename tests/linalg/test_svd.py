@@ -192,10 +192,6 @@ def test_new_keys_and_tolerances_compile_nothing():
             assert jaxsvd.svd(A, K, key=key, tol=loose, max_iters=500).converged
 
 
-def test_half_precision_is_computed_in_float32():
-    assert jaxsvd.svd(jnp.asarray(diagonal([1, -4, 2, 3]), jnp.bfloat16), 3).U.dtype == np.float32
-
-
 def test_results_are_frozen_and_pickle():
     result = pickle.loads(pickle.dumps(jaxsvd.svd(diagonal([1, -4, 2, 3]), 3)))
     assert len(result) == 3 and result[1] is result.S

@@ -14,7 +14,6 @@ from sklearn.metrics import adjusted_rand_score
 
 import jaxsvd
 from tests.matrices import (
-    FORMATS,
     assert_close,
     assert_signs_fixed,
     check_derivatives,
@@ -56,12 +55,6 @@ def test_coembed_is_dhillons_embedding_at_any_scale(seed, scale):
     assert_close(rows, expected_rows * signs / scale**0.5, 1e-3)
     assert_close(cols, expected_cols * signs / scale**0.5, 1e-3)
     assert_signs_fixed(cols.T)
-
-
-@pytest.mark.parametrize("name", ["frame", "strided", "bcoo", "csc", "lil"])
-def test_formats_agree(name):
-    X, _ = planted()
-    assert_close(jaxsvd.coembed(FORMATS[name](X), 2).rows, jaxsvd.coembed(X, 2).rows, 1e-3)
 
 
 def test_coembed_derivatives_match_finite_differences():

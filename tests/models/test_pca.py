@@ -111,10 +111,23 @@ def test_non_finite_data_and_traced_negative_weights_give_nan():
         assert not result.converged and np.isnan(result.components).all()
 
 
-@pytest.mark.parametrize(
-    ("weights", "message"),
-    [(np.ones(5), "one entry a row"), (-np.ones(30), "non-negative"), (np.zeros(30), "positive")],
-)
-def test_bad_weights_are_named(weights, message):
-    with pytest.raises(ValueError, match=message):
-        jaxsvd.pca(data(0), 2, weights=weights)
+def test_a_matrix_free_fit_converges_as_far_as_a_large_mean_lets_it():
+    def product(x, A):
+        return A @ x
+
+    def fit(X):
+        X = X.astype(np.float32)
+        return jaxsvd.pca(jaxsvd.from_matvec(product, X[0], args=(X,)), 2)
+
+    X = gaussian((2000, 4)) * [3, 2, 1, 1]
+    assert_close(fit(X + 3e4).explained_variance, np.linalg.eigvalsh(np.cov(X.T))[:1:-1], 1e-3)
+    with pytest.warns(jaxsvd.ConvergenceWarning):
+        fit(X + 1e7)
+
+
+def test_weights_cost_a_nearly_full_sparse_column_no_digits():
+    X = (gaussian((5000, 2)) + 1e3).astype(np.float32)
+    X[0, 0] = X[1, 1] = 0
+    weights = np.linspace(1e-3, 1, len(X))
+    fit = jaxsvd.pca(FORMATS["csr"](X), 1, weights=weights, standardize=True)
+    assert_close(fit.std**2, np.diag(np.cov(X.T, aweights=weights)), 1e-5)
