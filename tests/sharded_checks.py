@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxsvd
-from tests.calls import TALL, with_gradient
+from tests.calls import TALL, key, with_gradient
 from tests.matrices import assert_close, gaussian
 
 # Four shards of 301 rows: no other size in any program is one of these.
@@ -85,6 +85,14 @@ def sparse():
     assert_close(value, S[0], 1e-12)
     assert_close(np.abs(scores), np.abs(U[:, :1]) * S[0], 1e-7)
     assert_close(gradient, np.outer(U[:, 0], Vh[0])[X != 0], 1e-7)
+
+
+def blocks():
+    part = np.abs(sparse_matrix()[: ROWS // 2, :20]) + 1
+    A = scipy.sparse.block_diag([part, part])
+    op = jaxsvd.as_operator(A, sharding=by_rows(AxisType.Auto))
+    first, second = np.split(np.asarray(jaxsvd.cocluster(op, 2, key=key()).row_labels), 2)
+    assert {*first} | {*second} == {0, 1} and len({*first}) == len({*second}) == 1
 
 
 def two_processes(process, port):

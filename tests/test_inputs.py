@@ -276,7 +276,7 @@ def test_a_transposed_operator_keeps_its_entries():
 MILLION = 10**6
 HUGE = {
     "pass a smaller k": [
-        *(lambda A, f=f: f(A, 10**4) for f in (jaxsvd.svd, jaxsvd.pca)),
+        *(lambda A, f=f: f(A, 10**4) for f in (jaxsvd.svd, jaxsvd.eigsh, jaxsvd.pca)),
         *(lambda A, f=f: f(A, 10**4) for f in (jaxsvd.coembed, jaxsvd.impute)),
         lambda A: jaxsvd.whitening(A, k=10**4),
         lambda A: jaxsvd.pls(A, A),

@@ -43,6 +43,10 @@ def test_eager_calls_and_sparse_operators_on_an_explicit_mesh(check):
     assert_succeed(start(check))
 
 
+def test_disconnected_blocks_are_found_across_shards():
+    assert_succeed(start("blocks"))
+
+
 def test_two_processes_share_one_decomposition():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

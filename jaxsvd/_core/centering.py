@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvd._core.columns import map_columns
 from jaxsvd._core.modified import Scaled, Updated
 from jaxsvd._core.operators import Dense, Operator, Stored
 from jaxsvd._core.precision import abs2, magnitude, real_dtype, times
 from jaxsvd._core.sparse_layout import take
 
 ColumnMap = Callable[[Array, Array], Array]
-_PANEL = 32
 
 
 def _by_row(op: Operator, values: Array, rows: Array) -> Array:
@@ -135,13 +134,9 @@ def split_column_moments(
 ) -> tuple[Array, Array, Array]:
     """`column_moments`, with what rounding cut off each mean between the two."""
     if not isinstance(op, Stored):
-
-        @jax.checkpoint
-        def of_column(j: Array) -> tuple[Array, ...]:
-            column = op._matmat(jax.nn.one_hot(j, op.shape[1], dtype=op.dtype)[:, None])
-            return tuple(x[0] for x in split_column_moments(Dense(column), weights, center))
-
-        return lax.map(of_column, jnp.arange(op.shape[1]), batch_size=_PANEL)
+        return map_columns(
+            lambda E: split_column_moments(Dense(op._matmat(E)), weights, center), op
+        )
     average = _Averages(op, weights).of
     mean = residue = jnp.zeros(op.shape[1], op.dtype)
     if center:

@@ -136,6 +136,26 @@ def check_matrix_shape(shape: tuple[int, ...], name: str, *, batched: bool = Fal
         raise ValueError(f"{name} must have at least one row and one column, got shape {shape}")
 
 
+def check_square(shape: tuple[int, ...], name: str, reason: str = "") -> None:
+    """Refuse a matrix, or a stack of them, that is not square."""
+    if shape[-2] != shape[-1]:
+        raise ValueError(f"{name} must be square{reason}, got shape {shape}")
+
+
+def check_same_rows(X: tuple[int, ...], Y: tuple[int, ...]) -> None:
+    """Refuse two views, given by their shapes, of different samples."""
+    if X[0] != Y[0]:
+        raise ValueError(f"X and Y must have the same rows, got shapes {X} and {Y}")
+
+
+def as_start(V: Any, name: str, dtype: np.dtype) -> Array:
+    """Vectors that an iteration starts from, in the matrix's type."""
+    V = as_array(V, name)
+    if V.dtype.kind == "c" and dtype.kind != "c":
+        raise TypeError(f"{name} must be real for a real matrix, got {V.dtype}")
+    return V if V.dtype == dtype else V.astype(dtype)
+
+
 def as_matrix(A: Any, name: str, *, batched: bool = False, keep_half: bool = False) -> Array:
     """`as_array` for a matrix or, if ``batched``, a stack of them."""
     array = as_array(A, name, keep_half=keep_half)

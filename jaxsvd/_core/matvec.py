@@ -143,11 +143,11 @@ class Matvec(Operator):
     def H(self) -> Operator:
         return self if self.hermitian else super().H
 
-    def unravel(self, x: Array) -> Any:
-        x = jnp.asarray(x)
-        if x.shape != (self.source.size,):
-            raise ValueError(f"x must have shape {(self.source.size,)}, got {x.shape}")
-        return self.source.tree.unflatten(self.source.split(x))
+    def _unravel(self, x: Array, axis: int) -> Any:
+        x, space = jnp.asarray(x), (self.target, self.source)[axis]
+        if x.shape != (space.size,):
+            raise ValueError(f"x must have shape {(space.size,)}, got {x.shape}")
+        return space.tree.unflatten(space.split(x))
 
     def _matvec(self, x: Array) -> Array:
         return _join(self.forward(self.source.split(x)), self.dtype)

@@ -83,6 +83,10 @@ class Operator(abc.ABC):
 
     def unravel(self, x: Array) -> Any:
         """A flat vector of length ``shape[1]``, in the structure that the operator acts on."""
+        return self._unravel(x, 1)
+
+    def _unravel(self, x: Array, axis: int) -> Any:
+        """A flat vector of length ``shape[axis]``, in the structure of that side."""
         return x
 
     @on_any_mesh
@@ -190,6 +194,9 @@ class Wrapper(Operator):
     def _entries(self) -> int | None:
         return self.base._entries
 
+    def _unravel(self, x: Array, axis: int) -> Any:
+        return self.base._unravel(x, axis)
+
 
 @pytree
 class Adjoint(Wrapper):
@@ -204,6 +211,9 @@ class Adjoint(Wrapper):
     @property
     def H(self) -> Operator:
         return self.base
+
+    def _unravel(self, x: Array, axis: int) -> Any:
+        return self.base._unravel(x, 1 - axis)
 
     def _matmat(self, X: Array) -> Array:
         return self.base._rmatmat(X)
@@ -272,8 +282,8 @@ class Product(Operator):
     def dtype(self) -> np.dtype:
         return self.left.dtype
 
-    def unravel(self, x: Array) -> Any:
-        return self.right.unravel(x)
+    def _unravel(self, x: Array, axis: int) -> Any:
+        return (self.left, self.right)[axis]._unravel(x, axis)
 
     def _matmat(self, X: Array) -> Array:
         return self.left._matmat(self.right._matmat(X))

@@ -70,8 +70,8 @@ def warn_unless_converged(result: T, function: str, *, limit: str = "max_iters")
     converged = result.converged  # type: ignore[attr-defined]
     if not isinstance(converged, jax.core.Tracer) and not np.asarray(converged).all():
         warnings.warn(
-            f"{function} did not converge. If the result is NaN, the input is not finite; "
-            f"otherwise raise {limit} or loosen tol.",
+            f"{function} did not converge. Check that the input is finite; "
+            f"if it is, raise {limit}, or loosen tol.",
             ConvergenceWarning,
             stacklevel=4,
         )

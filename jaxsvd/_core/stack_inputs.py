@@ -4,7 +4,7 @@ from jax import Array
 
 from jaxsvd._core.conversion import to_data
 from jaxsvd._core.dense_limit import USE_FACTORS, check_dense
-from jaxsvd._core.inputs import Matrix, as_matrix, is_sparse
+from jaxsvd._core.inputs import Matrix, as_matrix, check_square, is_sparse
 from jaxsvd._core.operators import Dense, Operator
 
 
@@ -19,8 +19,8 @@ def as_stack_or_operator(A: Matrix, name: str, *, keep_half: bool = False) -> Ar
 def as_stack(A: Matrix, name: str, *, square: bool = False, keep_half: bool = False) -> Array:
     """All the entries, for functions whose result is a dense array of A's own shape."""
     A = as_stack_or_operator(A, name, keep_half=keep_half)
-    if square and A.shape[-2] != A.shape[-1]:
-        raise ValueError(f"{name} must be square in its last two axes, got shape {A.shape}")
+    if square:
+        check_square(A.shape, name)
     if not isinstance(A, Operator):
         return A
     check_dense(A.shape, f"a result with the shape of {name}", USE_FACTORS, A)

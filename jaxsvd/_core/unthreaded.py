@@ -61,9 +61,9 @@ def _lower_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[
 
 @jax.custom_jvp
 @functools.partial(jax.jit, inline=True)
-def square_inverse(A: Array) -> Array:
-    """The inverse of a square matrix."""
-    return in_turn(jnp.linalg.inv, A)
+def upper_inverse(R: Array) -> Array:
+    """The inverse of a matrix that is upper triangular in value, though its tangent is full."""
+    return in_turn(_lower_inverse, R.mT).mT
 
 
 @jax.custom_jvp
@@ -73,7 +73,7 @@ def lower_inverse(L: Array) -> Array:
     return in_turn(_lower_inverse, L)
 
 
-square_inverse.defjvps(lambda dA, X, _: -matmul(matmul(X, dA), X))
+upper_inverse.defjvps(lambda dA, X, _: -matmul(matmul(X, dA), X))
 lower_inverse.defjvps(lambda dL, X, _: -matmul(matmul(X, jnp.tril(dL)), X))
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._core.conversion import to_operator
-from jaxsvd._core.inputs import Matrix, as_key, check_flag
+from jaxsvd._core.inputs import Matrix, as_key, check_flag, check_square
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.modified import Scaled
 from jaxsvd._core.operators import Operator, Product
@@ -18,7 +18,7 @@ from jaxsvd._linalg.leading import Settings, as_settings
 from jaxsvd._linalg.norm import largest_singular_value, tall
 from jaxsvd._linalg.nuclear import as_budget, nuclear_estimate
 from jaxsvd._linalg.sampling import Estimate, as_tol, conclude
-from jaxsvd._linalg.trace import check_square, stored_part, trace_estimate
+from jaxsvd._linalg.trace import stored_part, trace_estimate
 
 # The share of tol that the sum may use. The norm gets what is left.
 _SUM_SHARE = 0.95
@@ -87,7 +87,7 @@ def estimate_stable_rank(
     op, key = to_operator(A, "A"), as_key(key)
     settings, budget = as_settings(op, max_iters=max_iters), as_budget(num_matvecs, tol, 128)
     result = _stable_rank(op, key, as_tol(tol, op), settings, budget)
-    return warn_unless_converged(result, "estimate_stable_rank", limit="num_matvecs")
+    return warn_unless_converged(result, "estimate_stable_rank", limit="num_matvecs or max_iters")
 
 
 @functools.partial(jax.jit, static_argnames=("budget", "psd"))
@@ -143,8 +143,8 @@ def estimate_intrinsic_dim(
     """
     op, key = to_operator(A, "A"), as_key(key)
     if psd := check_flag(psd, "psd"):
-        check_square(op, " with psd=True")
+        check_square(op.shape, "A", " with psd=True")
     budget = as_budget(num_matvecs, tol, 64 if psd else 1024)
     settings = as_settings(op, max_iters=max_iters)
     result = _intrinsic_dim(op, key, as_tol(tol, op), settings, budget, psd)
-    return warn_unless_converged(result, "estimate_intrinsic_dim", limit="num_matvecs")
+    return warn_unless_converged(result, "estimate_intrinsic_dim", limit="num_matvecs or max_iters")

@@ -14,7 +14,8 @@ from jax.custom_derivatives import zero_from_primal
 
 from jaxsvd._core.control import replace_if
 from jaxsvd._core.conversion import to_operator
-from jaxsvd._core.inputs import Matrix, check_choice, check_count
+from jaxsvd._core.dense_limit import check_rank
+from jaxsvd._core.inputs import Matrix, check_choice, check_square
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import (
@@ -173,9 +174,8 @@ def eigsh(
         [3. 2.] [-4.  3.]
     """
     op = to_operator(A, "A")
-    if op.shape[0] != op.shape[1]:
-        raise ValueError(f"A must be square, got shape {op.shape}; use svd for other shapes")
-    k = check_count(k, "k", high=op.shape[0])
+    check_square(op.shape, "A", " (svd takes any shape)")
+    k = check_rank(k, op)
     which = check_choice(which, "which", ("largest", "smallest", "magnitude"))
     init = init.eigenvectors if isinstance(init, EigshResult) else init
     settings = as_settings(op, key=key, init=init, tol=tol, max_iters=max_iters)

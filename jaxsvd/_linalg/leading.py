@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsvd._core.inputs import as_array, as_max_iters, as_nonnegative
+from jaxsvd._core.inputs import as_max_iters, as_nonnegative, as_start
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import eps, finite_or_zero, magnitude, times
 from jaxsvd._linalg.dense_spectra import (
@@ -39,16 +39,13 @@ def as_settings(
 ) -> Settings:
     """Check the options that every truncated decomposition takes."""
     if init is not None:
-        init, (n, d) = as_array(init, "init"), op.shape
+        init, (n, d) = as_start(init, "init", op.dtype), op.shape
         init = init[:, None] if init.ndim == 1 else init
         if init.ndim != 2 or len(init) != d or not 1 <= init.shape[1] <= min(n, d):
             raise ValueError(
                 f"init must be an earlier result or have shape ({d}, j) "
                 f"with 1 <= j <= {min(n, d)}, got shape {init.shape}"
             )
-        if init.dtype.kind == "c" and op.dtype.kind != "c":
-            raise TypeError(f"init must be real for a real matrix, got {init.dtype}")
-        init = init.astype(op.dtype)
     return Settings(
         as_nonnegative(eps(op.dtype) ** (2 / 3) if tol is None else tol, "tol", op.dtype),
         as_max_iters(max_iters, default_max_iters(op)),

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxsvd._core.control import replace_if
 from jaxsvd._core.conversion import to_operator
-from jaxsvd._core.inputs import Matrix, as_array, check_count
+from jaxsvd._core.inputs import Matrix, as_start, check_count
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import inner, nan_unless, times
@@ -108,7 +108,7 @@ class NormStepResult(Unpacks):
 @functools.partial(jax.jit, static_argnames="num_iters")
 def _power_steps(op: Operator, v: Array, num_iters: int) -> NormStepResult:
     spare = normalized(noise(as_seed(None), (len(v), 1), op.dtype))[0]
-    V = normalized(v.astype(op.dtype)[:, None])[0]
+    V = normalized(v[:, None])[0]
 
     def step(V: Array, _: None) -> tuple[Array, Array]:
         Y = op._matmat(V)
@@ -145,9 +145,8 @@ def spectral_norm_step(A: Matrix, v: Any, *, num_iters: int = 1) -> NormStepResu
         >>> print(f"{s:.4f}", v.round(4))
         3.0000 [1. 0.]
     """
-    op, v = to_operator(A, "A"), as_array(v, "v")
+    op = to_operator(A, "A")
+    v = as_start(v, "v", op.dtype)
     if v.shape != op.shape[1:]:
         raise ValueError(f"v must have one entry a column, shape {op.shape[1:]}, got {v.shape}")
-    if v.dtype.kind == "c" and op.dtype.kind != "c":
-        raise TypeError(f"v must be real for a real matrix, got {v.dtype}")
     return _power_steps(op, v, check_count(num_iters, "num_iters"))

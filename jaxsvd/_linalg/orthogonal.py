@@ -1,4 +1,4 @@
-"""The one orthogonalization: Cholesky QR, repeated until it has worked."""
+"""Orthogonalization of tall blocks: Cholesky QR, repeated until it has worked."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxsvd._core.control import update_if
 from jaxsvd._core.operators import Dense
 from jaxsvd._core.precision import abs2, adjoint, eps, inner, magnitude, matmul, real_dtype, times
-from jaxsvd._core.unthreaded import lower_cholesky, lower_inverse, square_inverse
+from jaxsvd._core.unthreaded import lower_cholesky, lower_inverse, upper_inverse
 from jaxsvd._linalg.noise import noise, reseed
 
 # A pass is final if its triangular factor, on unit columns, magnifies no column's square by more.
@@ -99,11 +99,20 @@ def orthonormal_range(W: Array) -> Array:
 
 @orthonormal_range.defjvp
 def _orthonormal_range_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    (W,), (dW,) = primals, tangents
-    Q, unit = orthonormal_range(W), 1 / magnitude(W)
+    Q = orthonormal_range(*primals)
+    return Q, range_motion(Q, *primals)(*tangents)
+
+
+def range_motion(Q: Array, W: Array) -> jax.tree_util.Partial:
+    """The derivative of ``Q = orthonormal_range(W)``, as a linear function that is a pytree."""
+    unit = 1 / magnitude(W)
     R = inner(Q, times(W, unit))
     pivots = jnp.abs(jnp.diagonal(R))
     live = pivots > 8 * eps(W.dtype) * jnp.abs(R).max()
     both = live[:, None] & live[None, :]
-    inverse = square_inverse(jnp.where(both, R, jnp.eye(len(R), dtype=R.dtype)))
-    return Q, matmul(project_out(Q, times(dW, unit)), jnp.where(both, inverse, 0))
+    inverse = upper_inverse(jnp.where(both, R, jnp.eye(len(R), dtype=R.dtype)))
+    return jax.tree_util.Partial(_move_range, Q, unit, jnp.where(both, inverse, 0))
+
+
+def _move_range(Q: Array, unit: Array, inverse: Array, dW: Array) -> Array:
+    return matmul(project_out(Q, times(dW, unit)), inverse)

@@ -1,13 +1,11 @@
 """Polar factors of matrices that are known through their products."""
 
-from collections.abc import Callable
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxsvd._core.centering import scale
+from jaxsvd._core.columns import by_columns
 from jaxsvd._core.inputs import Scalar
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import adjoint, eps, hermitian_part, magnitude, matmul, times
@@ -19,21 +17,6 @@ from jaxsvd._linalg.orthogonal import orthonormal_range
 from jaxsvd._linalg.polar_dense import dense_polar
 from jaxsvd._linalg.polar_iteration import Polar, iteration_limits, norm_bound
 from jaxsvd._linalg.svd_core import svd_core
-
-
-def map_columns(f: Callable[[Array, Array], Array], op: Operator) -> Array:
-    """``f(j, e)`` for each column j and the unit vector e that selects it, stacked.
-
-    Only a few columns are in memory at a time, in reverse mode too.
-    """
-    d = op.shape[1]
-    of_column = jax.checkpoint(lambda j: f(j, jax.nn.one_hot(j, d, dtype=op.dtype)[:, None]))
-    return lax.map(of_column, jnp.arange(d), batch_size=32)
-
-
-def entries(op: Operator) -> Array:
-    """A product of operators as an array, without holding either factor as one."""
-    return map_columns(lambda _, e: op._matmat(e)[:, 0], op).T
 
 
 def truncated_polar(op: Operator, k: int, settings: Settings, method: str) -> tuple[Polar, Array]:
@@ -57,7 +40,7 @@ def operator_polar(op: Operator, tol: Scalar, max_iters: Scalar, method: str) ->
         return result._replace(W=adjoint(result.W))
     unit = 1 / magnitude(op._frozen()._matmat(noise(np.uint32(1), (d, 1), op.dtype)))
     op = scale(op, columns=jnp.full(d, unit))
-    G = lax.stop_gradient(entries(op._frozen().H @ op._frozen()))
+    G = lax.stop_gradient(by_columns(op._frozen().H @ op._frozen()))
     shift = eps(G.dtype) ** 0.5 * jnp.maximum(norm_bound(G), 1)
     L = lower_cholesky(hermitian_part(G) + times(identity_like(G), shift))
     Q = orthonormal_range(op._matmat(adjoint(lower_inverse(L))))

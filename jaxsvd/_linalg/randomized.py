@@ -1,8 +1,10 @@
 """The fixed-cost randomized SVD."""
 
 import functools
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._core.conversion import to_operator
@@ -12,8 +14,9 @@ from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import adjoint, column_norms, matmul, times
 from jaxsvd._core.results import Unpacks, pytree
+from jaxsvd._linalg.complement import directional
 from jaxsvd._linalg.leading import as_settings
-from jaxsvd._linalg.orthogonal import orthonormal_range
+from jaxsvd._linalg.orthogonal import orthonormalize, range_motion
 from jaxsvd._linalg.sketch import KINDS, sketch_rows
 from jaxsvd._linalg.svd import truncated_svd
 
@@ -34,17 +37,62 @@ class RandomizedSVDResult(Unpacks):
     _unpacks = ("U", "S", "Vh")
 
 
+class _Step(NamedTuple):
+    """A step of subspace iteration. Q spans Y, and the next step's X spans Z."""
+
+    X: Array
+    Y: Array  # A X.
+    Q: Array
+    Z: Array  # A^H Q.
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _power_steps(op: Operator, start: Array, count: int) -> tuple[Array, Array, _Step]:
+    """The last Q and Z, and every step. The start is held constant."""
+
+    def step(last: tuple[Array, Array], first: Array) -> tuple[tuple[Array, Array], _Step]:
+        X = lax.cond(first, lambda Z: Z, orthonormalize, last[1])
+        Y = op._matmat(X)
+        Q = orthonormalize(Y)
+        Z = op._rmatmat(Q)
+        return (Q, Z), _Step(X, Y, Q, Z)
+
+    empty = jnp.zeros((op.shape[0], start.shape[1]), op.dtype)
+    (Q, Z), steps = lax.scan(step, (empty, start), jnp.arange(count) == 0)
+    return Q, Z, steps
+
+
+@functools.partial(_power_steps.defjvp, symbolic_zeros=True)
+def _power_steps_jvp(count: int, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """A's motion meets all steps at once, so a gradient is written twice, not twice a step."""
+    op, start = primals
+    _, _, steps = result = _power_steps(op, start, count)
+
+    def products(op: Operator) -> tuple[Array, Array]:
+        return jax.vmap(op._matmat)(steps.X), jax.vmap(op._rmatmat)(steps.Q)
+
+    def step(dX: Array, parts: Any) -> tuple[Array, _Step]:
+        (dAX, dAhQ), left, right = parts
+        dY = op._matmat(dX) + dAX
+        dQ = left(dY)
+        dZ = op._rmatmat(dQ) + dAhQ
+        return right(dZ), _Step(dX, dY, dQ, dZ)
+
+    left = jax.vmap(range_motion)(steps.Q, steps.Y)
+    # The last step has no next X, and zeros in its place give zeros.
+    right = jax.vmap(range_motion)(jnp.pad(steps.X[1:], ((0, 1), (0, 0), (0, 0))), steps.Z)
+    parts = directional(products, op, tangents[0]), left, right
+    _, moved = lax.scan(step, jnp.zeros_like(start), parts)
+    return result, (moved.Q[-1], moved.Z[-1], moved)
+
+
 @functools.partial(jax.jit, static_argnames=("k", "size", "num_iters", "kind"))
 def _randomized_svd(
     op: Operator, k: int, key: Array, size: int, num_iters: int, kind: str
 ) -> RandomizedSVDResult:
-    def power_step(X: Array, _: None) -> tuple[Array, None]:
-        return orthonormal_range(op._rmatmat(orthonormal_range(op._matmat(X)))), None
-
     X = sketch_rows(key, kind, size, op.shape[1], 0, size).astype(op.dtype)
-    X, _ = lax.scan(power_step, X, length=num_iters)
-    Q = orthonormal_range(op._matmat(X))
-    B = Dense(op._rmatmat(Q)).H
+    Q, Z, _ = _power_steps(op, X, num_iters + 1)
+    B = Dense(Z).H
     U, S, Vh = truncated_svd(B, k, as_settings(B))
     U = matmul(Q, U)
     residuals = column_norms(lax.stop_gradient(op._matmat(adjoint(Vh)) - times(U, S)))

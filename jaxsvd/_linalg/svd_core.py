@@ -29,7 +29,7 @@ from jaxsvd._core.precision import (
     nan_unless,
     times,
 )
-from jaxsvd._core.unthreaded import square_inverse
+from jaxsvd._core.unthreaded import upper_inverse
 from jaxsvd._linalg.complement import Neighbours, directional, solve_outside
 from jaxsvd._linalg.dense_spectra import Spectrum
 from jaxsvd._linalg.factors import move_apart, rotation_rates
@@ -138,11 +138,11 @@ def _tall_jvp(k: int, apart: bool, primals: Any, tangents: Any) -> tuple[Core, C
 
     if apart:
         C = move_apart(C, known.norm, positive=True)
-        inverse = square_inverse(times(C, unit))
+        inverse = upper_inverse(times(C, unit))
     else:
         # Left vectors of zero values are arbitrary, and are held fixed.
         live = jnp.minimum(S[:, None], S[None, :]) > floor
-        inverse = square_inverse(jnp.where(live, core, jnp.eye(k, dtype=C.dtype)))
+        inverse = upper_inverse(jnp.where(live, core, jnp.eye(k, dtype=C.dtype)))
         inverse = jnp.where(live, inverse, 0)
     dU = matmul(outside + project_out(U, times(op._matmat(dV), unit)), inverse)
     no_change = zero_from_primal(spectrum, symbolic_zeros=True)

@@ -10,6 +10,7 @@ import numpy as np
 import scipy.optimize
 from jax import Array, lax
 
+from jaxsvd._core.control import replace_if
 from jaxsvd._core.inputs import as_array, as_nonnegative, check_count, is_traced
 from jaxsvd._core.precision import eps
 
@@ -36,7 +37,10 @@ def _count_above(S: Array, noise_std: Any, short: int, long: int) -> Array:
         2 * (ratio + 1) + 8 * ratio / (ratio + 1 + math.sqrt(ratio**2 + 14 * ratio + 1))
     )
     if noise_std is None:
-        threshold = factor / _noise_median(ratio) * jnp.median(S)
+        # Values usually come sorted, and XLA's sort is slow on CPU.
+        middle = S[(short - 1) // 2] / 2 + S[short // 2] / 2
+        median = replace_if(jnp.any(S[1:] > S[:-1]), lambda: jnp.median(S), middle)
+        threshold = factor / _noise_median(ratio) * median
     else:
         threshold = factor * math.sqrt(long) * noise_std
     # Rounding errors are not white, so without noise their own tail would pass the threshold.

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
 
+from jaxsvd._core.columns import map_columns, panel_count
 from jaxsvd._core.control import replace_if
 from jaxsvd._core.conversion import to_operator
 from jaxsvd._core.dense_limit import check_dense
-from jaxsvd._core.inputs import Matrix, as_key, check_choice, check_count
+from jaxsvd._core.inputs import Matrix, as_key, check_choice, check_count, check_square
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Adjoint, Conjugate, Operator, Stored
 from jaxsvd._core.precision import adjoint, eps, real_dtype, reciprocal, times
@@ -56,13 +57,10 @@ def _forms(op: Operator, probes: Any, count: int) -> Array:
 
 def _exact(op: Operator) -> tuple[Batch, int, int]:
     """The trace from n unit vectors, with the counts of products and vectors."""
-    n = op.shape[0]
-    count = -(-n // _BATCH)
-    width = -(-n // count)
-    offsets = jnp.arange(n, dtype=jnp.int32)[:, None] - jnp.arange(width, dtype=jnp.int32)[None]
-    diagonal = _forms(op, lambda i: (offsets == i * width).astype(op.dtype), count)
+    diagonal = map_columns(lambda E: dots(E, op._matmat(E)), op)
     size, zero = jnp.abs(diagonal).sum(), jnp.zeros((), real_dtype(op.dtype))
-    return Batch(diagonal.sum(), zero, size, zero, zero.astype(op.dtype)), count, n
+    batch = Batch(diagonal.sum(), zero, size, zero, zero.astype(op.dtype))
+    return batch, panel_count(op), len(diagonal)
 
 
 def _sample(op: Operator, seed: Array, budget: int, method: str) -> tuple[Batch, int, int]:
@@ -172,12 +170,6 @@ def trace_estimate(op: Operator, key: Array, tol: Any, budget: int, method: str)
     return conclude(batch.value, _error(batch), tol, iters, matvecs)
 
 
-def check_square(op: Operator, reason: str) -> None:
-    """Refuse a matrix that has no trace."""
-    if op.shape[0] != op.shape[1]:
-        raise ValueError(f"A must be square{reason}, got shape {op.shape}")
-
-
 @on_any_mesh
 def estimate_trace(
     A: Matrix,
@@ -215,7 +207,7 @@ def estimate_trace(
         1000.0 +- 0.0
     """
     op, method = to_operator(A, "A"), check_choice(method, "method", METHODS)
-    check_square(op, "")
+    check_square(op.shape, "A")
     budget = check_count(num_matvecs, "num_matvecs", low=4, high=MOST_MATVECS)
     if tol is None and method != "hutchinson" and budget < op.shape[0] and not stored_part(op)[0]:
         way_out = "pass fewer, a tol, or method='hutchinson'"

@@ -74,7 +74,7 @@ def _cocluster(
         if normalize:
             # Points of unit length are at most 2 apart, and those of different blocks now further.
             Z = jnp.concatenate([Z, 4 * blocks.astype(Z.dtype)[None, :]])
-    labels, _, settled = kmeans(Z, weights, num_clusters, settings.seed)
+    labels, settled = kmeans(Z, weights, num_clusters, settings.seed)
     enough_blocks = blocks.max() == num_clusters - 1
     labels = jnp.where(enough_blocks, blocks, labels)
 

@@ -7,6 +7,7 @@ from jax import Array, lax
 from jaxsvd._core.operators import Stored
 from jaxsvd._core.sparse import Sparse
 from jaxsvd._core.sparse_layout import take
+from jaxsvd._core.sparse_sharded import RowSharded
 
 
 def _largest_neighbours(op: Stored, of_rows: Array, of_cols: Array) -> Array:
@@ -18,6 +19,12 @@ def _largest_neighbours(op: Stored, of_rows: Array, of_cols: Array) -> Array:
             return jax.ops.segment_max(seen.max(axis=1), side.layouts[0].rows, side.shape[0])
 
         return jnp.concatenate([by_row(op, of_cols), by_row(op.T, of_rows)])
+    if isinstance(op, RowSharded):
+        height = op.bands.shape[0]
+        found = jax.vmap(_largest_neighbours, (0, 0, None))(
+            op.bands, of_rows.reshape(-1, height), of_cols
+        )
+        return jnp.concatenate([found[:, :height].ravel(), found[:, height:].max(axis=0)])
     edges = op._dense() > 0
     rows = jnp.where(edges, of_cols[None, :], 0).max(axis=1)
     return jnp.concatenate([rows, jnp.where(edges, of_rows[:, None], 0).max(axis=0)])

@@ -10,8 +10,9 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxsvd._core.centering import scale
+from jaxsvd._core.columns import by_columns
 from jaxsvd._core.gram import Pairs, tall_products
-from jaxsvd._core.operators import Dense, Operator
+from jaxsvd._core.operators import Dense, Operator, Product
 from jaxsvd._core.precision import adjoint, hermitian_part, inner, matmul, times
 from jaxsvd._linalg.complement import directional
 from jaxsvd._models.moments import Moments
@@ -124,16 +125,7 @@ def _by_panels(left: Operator, right: Operator) -> Array:
     """``left^H right``, a few columns at a time, so that no operator is ever dense."""
     if left.shape[1] < right.shape[1]:
         return adjoint(_by_panels(right, left))
-    d = right.shape[1]
-    width = min(d, _PANEL if jax.default_backend() == "cpu" else 8 * _PANEL)
-
-    @jax.checkpoint
-    def panel(columns: Array) -> Array:
-        E = jax.nn.one_hot(columns, d, dtype=right.dtype, axis=0)
-        return left._rmatmat(right._matmat(E)).T
-
-    columns = jnp.arange(d + -d % width, dtype=jnp.int32).reshape(-1, width)
-    return lax.map(panel, columns).reshape(columns.size, -1)[:d].T
+    return by_columns(Product(left.H, right))
 
 
 def _by_panel_pairs(ops: Sequence[Operator], bases: Arrays, i: int, j: int) -> Array:

@@ -82,8 +82,8 @@ def _coreset(Z: Array, weights: Array, count: int, size: int, seed: Array) -> tu
     return Z[:, chosen], reciprocal(density[chosen])
 
 
-def kmeans(Z: Array, weights: Array, count: int, seed: Array) -> tuple[Array, Array, Array]:
-    """The labels of the finite, weighted columns of Z, the centres, and whether they settled.
+def kmeans(Z: Array, weights: Array, count: int, seed: Array) -> tuple[Array, Array]:
+    """The labels of the finite, weighted columns of Z, and whether they settled.
 
     Restarts run on a sample, so their cost does not grow with the points; the best is then run
     on all points.
@@ -97,4 +97,4 @@ def kmeans(Z: Array, weights: Array, count: int, seed: Array) -> tuple[Array, Ar
     runs = lax.map(restart, jnp.arange(1, _RESTARTS + 1))
     final = _lloyd(Z, weights, runs.centres[jnp.argmin(runs.inertia)], 1e-5)
     labels = lax.argmin(_distances(Z, final.centres), 0, jnp.int32)
-    return labels, final.centres, final.converged
+    return labels, final.converged

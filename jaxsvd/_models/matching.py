@@ -17,6 +17,7 @@ from jaxsvd._core.inputs import (
     as_nonnegative,
     check_choice,
     check_flag,
+    check_square,
     is_traced,
     working_dtype,
 )
@@ -178,8 +179,7 @@ def _match(
 
 def _as_graph(A: Matrix, name: str) -> Stored:
     op = to_data(A, name)
-    if op.shape[0] != op.shape[1]:
-        raise ValueError(f"{name} must be a square adjacency matrix, got shape {op.shape}")
+    check_square(op.shape, name, ", as an adjacency matrix")
     if op.dtype.kind == "c":
         raise TypeError(f"{name} must have real weights, got {op.dtype}; pass abs({name})")
     if isinstance(op, Dense | Sparse):

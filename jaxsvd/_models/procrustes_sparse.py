@@ -4,11 +4,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsvd._core.centering import column_moments, drop_rows, scale, subtract
+from jaxsvd._core.columns import by_columns, map_columns
 from jaxsvd._core.control import replace_if
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import (
     abs2,
     adjoint,
+    inner,
     magnitude,
     matmul,
     nan_unless,
@@ -18,7 +20,7 @@ from jaxsvd._core.precision import (
 )
 from jaxsvd._linalg.leading import Settings
 from jaxsvd._linalg.polar_dense import dense_polar
-from jaxsvd._linalg.polar_sparse import entries, map_columns, truncated_polar
+from jaxsvd._linalg.polar_sparse import truncated_polar
 from jaxsvd._linalg.svd_core import svd_core
 from jaxsvd._models.procrustes_map import (
     Options,
@@ -67,7 +69,7 @@ def operator_fit(
     x_spread, y_spread = jnp.sum((x_spreads / x_unit) ** 2), jnp.sum((y_spreads / y_unit) ** 2)
 
     if options.k is None:
-        M = entries(x.H @ y)
+        M = by_columns(x.H @ y)
         proper = not options.reflection
         limits = settings.tol, settings.max_iters
         R, converged, num_iters = dense_polar(M, *limits, "auto", proper, stationary=True)
@@ -87,15 +89,15 @@ def operator_fit(
     unit = magnitude(jnp.stack([s * x_spreads.max(), y_spreads.max()]))
     a, b = s * jnp.where(x_spread > 0, x_unit, 0) / unit, jnp.where(y_spread > 0, y_unit, 0) / unit
 
-    rows = _row_scales(X, shares).astype(X.dtype)
+    rows = _row_scales(X, shares).astype(X.dtype)[:, None]
 
-    def squared_residual(j: Array, e: Array) -> Array:
-        moved = x._matmat(R[:, j, None]) if options.k is None else matmul(xU, adjoint(V[j, None]))
-        residual = (times(moved, a) - times(y._matmat(e), b))[:, 0]
+    def squared_residual(E: Array) -> Array:
+        moved = x._matmat(matmul(R, E)) if options.k is None else matmul(xU, inner(V, E))
+        residual = times(moved, a) - times(y._matmat(E), b)
         if options.translate:
             # What the rounded means left behind can exceed a small residual.
-            residual -= rows * jnp.sum(rows * residual)
-        return abs2(residual).sum()
+            residual -= rows * jnp.sum(rows * residual, axis=0, keepdims=True)
+        return abs2(residual).sum(axis=0)
 
     # Norms less the overlap are cheap, but cancel where the fit is good.
     square = a**2 * x_spread + b**2 * y_spread - 2 * a * b * overlap

@@ -25,6 +25,7 @@ from jaxsvd._core.inputs import (
     check_count,
     check_flag,
     check_matrix_shape,
+    check_same_rows,
     is_sparse,
     is_traced,
     with_row_slices,
@@ -69,7 +70,7 @@ class Summary:
     @property
     def covariance(self) -> Array:
         """(d, d), built on each use, as ``numpy.cov`` gives it for real data."""
-        return times(gram(self._root), 1 / self._dof)
+        return _covariance(self._root, self._dof)
 
     def merge(self, other: "Summary") -> "Summary":
         """The summary of both sets of rows, at a cost of O(d^3)."""
@@ -81,6 +82,11 @@ class Summary:
                 f"got {other._widths} of {other.mean.dtype}"
             )
         return _merge(self, other)
+
+
+@jax.jit
+def _covariance(root: Array, dof: Array) -> Array:
+    return times(gram(root), 1 / dof)
 
 
 def _rounding(root: Array) -> Array:
@@ -196,9 +202,8 @@ def summarize(
         if name == "X" or Y is not None
     }
     n, widths = views["X"].shape[0], tuple(A.shape[1] for A in views.values())
-    if Y is not None and views["Y"].shape[0] != n:
-        shapes = " and ".join(str(A.shape) for A in views.values())
-        raise ValueError(f"X and Y must have the same rows, got shapes {shapes}")
+    if Y is not None:
+        check_same_rows(views["X"].shape, views["Y"].shape)
     if batch_size is None:
         batch_size = max(_BATCH_ENTRIES // sum(widths), 2 * sum(widths))
     size = check_count(batch_size, "batch_size")

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxsvd._core.conversion import cast, to_data
 from jaxsvd._core.dense_limit import check_dense
-from jaxsvd._core.inputs import Matrix, as_weights, check_count, working_dtype
+from jaxsvd._core.inputs import Matrix, as_weights, check_count, check_same_rows, working_dtype
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import adjoint, nan_unless, reciprocal, times
@@ -53,7 +53,7 @@ class TwoViewFit:
         For complex data it is the real part.
         """
         X, Y = to_data(X, "X"), to_data(Y, "Y")
-        _check_rows(X, Y)
+        check_same_rows(X.shape, Y.shape)
         A, B = self.transform_x(X), self.transform_y(Y)
         return _pearson(A, B, as_sample_weights(weights, Dense(A)))
 
@@ -67,15 +67,10 @@ def _pearson(A: Array, B: Array, weights: Array | None) -> Array:
     return jnp.sum((A.conj() * B).real, axis=0) / x.dof
 
 
-def _check_rows(X: Operator, Y: Operator) -> None:
-    if X.shape[0] != Y.shape[0]:
-        raise ValueError(f"X and Y must have the same rows, got shapes {X.shape} and {Y.shape}")
-
-
 def as_views(X: Matrix, Y: Matrix, k: Any, weights: Any) -> tuple[Operator, Operator, int, Any]:
     """Check two views, and bring them to one type. ``k=None`` becomes ``min(p, q)``."""
     X, Y = as_data(weights, X=X, Y=Y)
-    _check_rows(X, Y)
+    check_same_rows(X.shape, Y.shape)
     if X.dtype != Y.dtype:
         dtype = working_dtype(X.dtype, Y.dtype)
         X, Y = cast(X, dtype, "X"), cast(Y, dtype, "Y")

@@ -34,6 +34,8 @@ def test_pytrees_are_flattened_in_and_out():
     op = jaxsvd.from_matvec(lambda x: (x["a"].T, 2 * x["b"], x["b"]), like)
     assert_close(op @ np.arange(5), [0, 2, 1, 3, 8, 4], 0)
     assert_close(op.unravel(np.arange(5.0))["a"], [[0, 1], [2, 3]], 0)
+    assert op.T.unravel(np.arange(6.0))[1:] == (4, 5)
+    assert (op.T @ op).T.unravel(np.arange(5.0))["b"] == 4
 
 
 @given(seeds)

@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 
 from jaxsvd._core.gram import on_one_cpu
-from jaxsvd._core.unthreaded import lower_cholesky, lower_inverse, square_inverse
+from jaxsvd._core.unthreaded import lower_cholesky, lower_inverse, upper_inverse
 from tests.calls import ALL, with_gradient
 from tests.matrices import assert_close, check_derivatives, gaussian
 
 
 def factors(A):
     C = A @ A.conj().T + jnp.eye(len(A), dtype=A.dtype)
-    return lower_cholesky(C), lower_inverse(lower_cholesky(C)), square_inverse(C)
+    L = lower_cholesky(C)
+    return L, lower_inverse(L), upper_inverse(L.T)
 
 
 def test_a_batch_taken_in_groups_is_that_of_numpy():
@@ -22,7 +23,7 @@ def test_a_batch_taken_in_groups_is_that_of_numpy():
     C = A @ A.mT + np.eye(24)
     assert_close(L, np.linalg.cholesky(C), 1e-13)
     assert_close(W, np.linalg.inv(L), 1e-13)
-    assert_close(inverse, np.linalg.inv(C), 1e-13)
+    assert_close(inverse, np.linalg.inv(L.mT), 1e-13)
 
 
 def test_derivatives_match_finite_differences():

@@ -148,7 +148,7 @@ def test_mistakes_are_named():
     for message, call in {
         "B must be symmetric": lambda: jaxsvd.match_graphs(A, np.triu(A)),
         "pad the smaller with 140 rows": lambda: jaxsvd.match_graphs(A, path(4)),
-        "A must be a square": lambda: jaxsvd.match_graphs(A[1:], A),
+        "A must be square": lambda: jaxsvd.match_graphs(A[1:], A),
         "method must be one of": lambda: jaxsvd.match_graphs(A, A, method="faq"),
         "init must be an earlier result": lambda: jaxsvd.match_graphs(A, A, init=[0] * N),
     }.items():

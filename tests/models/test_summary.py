@@ -37,6 +37,16 @@ def test_many_merges_keep_hard_data_white(seed, kind, deficient, scale):
         assert summary.count == 2000
 
 
+def test_a_summary_is_white_on_both_sides_of_the_one_pass_limit():
+    Z, weights = gaussian((5000, 100)), np.linspace(0, 2, 5000, dtype=np.float32)
+    for shared in 0, 2, 5, 12, 16, 100:
+        X = (Z + shared * gaussian((5000, 1), 1) + 50).astype(np.float32)
+        X[:2500, 7] = 50
+        summary = jaxsvd.summarize(X, weights=weights, batch_size=1250)
+        W = np.asarray(jaxsvd.whitening(summary, method="cholesky").matrix, float)
+        assert_close(W.T @ covariance(X, weights=weights.astype(float)) @ W, np.eye(100), 2e-4)
+
+
 @pytest.mark.parametrize("center", [True, False])
 def test_pca_of_a_summary_is_that_of_its_weighted_rows(center):
     X, weights = related(40, 5, 1)[0], np.r_[np.zeros(20), np.linspace(1, 3, 20)]
