@@ -1,12 +1,13 @@
 """The table behind bench_all.py: every public function, its inputs and its peers.
 
-Shapes are primes that no route was tuned on. Singular values fall as ``i ** -0.75``, between the
+No route was tuned on these shapes. Singular values fall as ``i ** -0.75``, between the
 slow and the fast decay of bench_svd.py.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from operator import attrgetter, itemgetter, methodcaller
+from typing import Any, NamedTuple
 
 import all_peers as peers
 import jax
@@ -14,7 +15,7 @@ import numpy as np
 import scipy.sparse
 from all_peers import KEY, Formula, rank, sketch_size
 from bench_alignment import aligned, by_svd, gaussian, with_values
-from bench_statistics import RIDGE, eigh_loss, qr_cca, views, whiten
+from bench_statistics import RIDGE, eigh_loss, qr_cca, views
 from bench_structure import gappy, noisy_copies, random_graph
 from cocluster_a_matrix import topic_counts
 from estimator_peers import multiply
@@ -34,6 +35,20 @@ class Case(NamedTuple):
     tolerance: float = 1e-4  # the relative distance at which two float32 answers agree
     approximate: bool = False  # so float64 tightens nothing, and gradients need not agree
     columns: str = "grad sparse prepared"  # beyond those that every function has
+
+    def answer_of(self, result):
+        return self.answer(result.part if isinstance(result, Whole) else result)
+
+
+class Whole(NamedTuple):
+    """What is compared with the peers, and our whole result, so that `jit` skips none of it."""
+
+    part: Any
+    result: Any
+
+
+def showing(part, function):
+    return lambda *inputs: Whole(part(result := function(*inputs)), result)
 
 
 def sized(make, small, large, sparse=None):
@@ -79,10 +94,8 @@ def clouds(*shape, seed):
 def documents(n, d, seed, dense=True):
     X = topic_counts(n, d, peers.TOPICS, 60, on_topic=0.7, seed=seed)[0]
     # scikit-learn cannot take empty rows or columns.
-    X = (
-        X
-        + scipy.sparse.vstack([scipy.sparse.eye_array(d, dtype=X.dtype)] * (n // d + 1)).tocsr()[:n]
-    )
+    rows = np.arange(n)
+    X = X + scipy.sparse.csr_array((np.ones(n, X.dtype), (rows, rows % d)), X.shape)
     return (X.toarray() if dense else X,)
 
 
@@ -101,7 +114,7 @@ def rated_sparsely():
 
 
 def noisy_values(d, seed):
-    """The singular values of a square matrix of noise, and eleven above them."""
+    """Values spread as those of noise are, and eleven far above them."""
     noise = np.linalg.norm(gaussian((d, 2), seed), axis=1).clip(max=2)
     return (np.sort(noise + 9 * (np.arange(d) < 11))[::-1].astype(np.float32),)
 
@@ -152,13 +165,18 @@ def together(labels):
 
 def trace_of_normal(A):
     op = jaxsvd.as_operator(A)
-    return jaxsvd.estimate_trace(op.T @ op, key=KEY).value
+    return jaxsvd.estimate_trace(op.T @ op, key=KEY)
+
+
+def whiten(X):
+    fit = jaxsvd.whitening(X)
+    return fit, fit.transform(X)
 
 
 def estimator(function, of_values, libraries):
     """To 1%, against the exact value from the Gram matrix and against quadrature."""
     return Case(
-        lambda A: function(A, key=KEY, tol=0.01).value,
+        showing(itemgetter(0), functools.partial(function, key=KEY, tol=0.01)),
         MATRIX,
         [Formula(lambda xp, A: of_values(peers.gram_values(xp, A)))],
         libraries,
@@ -182,10 +200,10 @@ def alignment(fit, loss, inputs, rigid, columns):
     losses = [formula._replace(f=lambda *args, f=formula.f: f(*args)[1]) for formula in fits]
     return {
         fit.__name__: Case(
-            lambda X, Y: ((found := fit(X, Y)).rotation, found.rmsd),
+            showing(attrgetter("rotation", "rmsd"), fit),
             inputs,
             fits,
-            answer=lambda result: result[0],
+            answer=itemgetter(0),
             columns=columns,
         ),
         loss.__name__: Case(loss, inputs, losses, columns=columns),
@@ -221,7 +239,7 @@ CASES = {
     "randomized_svd": Case(
         lambda A: jaxsvd.randomized_svd(A, rank(A), key=KEY),
         MATRIX,
-        [Formula(lambda xp, A: peers.by_subspace(xp, A, rank(A), oversample=10))],
+        [Formula(lambda xp, A: peers.by_subspace(xp, A, rank(A), oversample=10), stored=False)],
         peers.randomized_svd,
         leading_columns,
         tolerance=0.2,
@@ -237,9 +255,9 @@ CASES = {
         columns=PRODUCTS,
     ),
     "pca": Case(
-        lambda X: ((fit := jaxsvd.pca(X, rank(X))).scores, 1, fit.components),
+        showing(lambda fit: (fit.scores, 1, fit.components), lambda X: jaxsvd.pca(X, rank(X))),
         sized(offset, (157, 43), (6007, 1103), words),
-        peers.truncations(lambda top, xp, X: top(xp, X - X.mean(0), rank(X))),
+        peers.truncations(lambda top, xp, X: top(xp, X - X.mean(0), rank(X)), stored=True),
         peers.pca,
         leading_columns,
         tolerance=3e-4,
@@ -253,14 +271,13 @@ CASES = {
         lambda SA: (SA**2).sum(0) ** 0.5,
         tolerance=0.25,
         approximate=True,
-        columns="grad sparse prepared",
     ),
     "spectral_norm": Case(
         jaxsvd.spectral_norm,
         MATRIX,
         [
             Formula(lambda xp, A: peers.gram_values(xp, A)[-1], large=False),
-            Formula(peers.norm_by_power, ["JAX"]),
+            Formula(peers.norm_by_power, ["JAX"], stored=False),
         ],
         peers.spectral_norm,
         tolerance=2e-5,
@@ -269,15 +286,15 @@ CASES = {
     "spectral_norm_step": Case(
         jaxsvd.spectral_norm_step,
         with_vectors(MATRIX),
-        [Formula(peers.power_step)],
+        [Formula(peers.power_step, stored=False)],
         peers.sparse_power_step,
         lambda step: step[0],
         columns=PRODUCTS,
     ),
     "estimate_trace": Case(
-        trace_of_normal,
+        showing(itemgetter(0), trace_of_normal),
         MATRIX,
-        [Formula(peers.xtrace, ["matfree"])],
+        [Formula(peers.xtrace, ["matfree"], stored=False)],
         peers.trace,
         tolerance=0.04,
         approximate=True,
@@ -331,16 +348,18 @@ CASES = {
     **alignment(jaxsvd.procrustes, jaxsvd.procrustes_loss, CLOUDS, False, "grad sparse prepared"),
     **alignment(jaxsvd.kabsch, jaxsvd.kabsch_loss, POINTS, True, "grad"),
     "match_graphs": Case(
-        lambda A, B: jaxsvd.match_graphs(A, B).cost,
+        showing(attrgetter("cost"), jaxsvd.match_graphs),
         sized(graphs, (53,), (401,), lambda: graphs(401, 0, False)),
         libraries=peers.match_graphs,
         tolerance=0.1,
         approximate=True,
         columns="sparse",
     ),
-    "whitening": Case(whiten, TABLE, [Formula(peers.zca, sparse=True)], peers.whitening),
+    "whitening": Case(
+        showing(itemgetter(1), whiten), TABLE, [Formula(peers.zca, sparse=True)], peers.whitening
+    ),
     "cca": Case(
-        lambda X, Y: ((fit := jaxsvd.cca(X, Y)).x_components, fit.y_components, fit.correlations),
+        showing(attrgetter("x_components", "y_components", "correlations"), jaxsvd.cca),
         PAIRS,
         [
             Formula(peers.cca, sparse=True),
@@ -352,13 +371,13 @@ CASES = {
         functools.partial(jaxsvd.cca_loss, ridge=RIDGE), PAIRS, [Formula(eigh_loss, sparse=True)]
     ),
     "pls": Case(
-        lambda X, Y: ((fit := jaxsvd.pls(X, Y)).x_components, fit.covariances, fit.y_components),
+        showing(attrgetter("x_components", "covariances", "y_components"), jaxsvd.pls),
         PAIRS,
         [Formula(peers.pls, sparse=True)],
         answer=lambda fit: leading_columns((fit[0].T, *fit[1:])),
     ),
     "summarize": Case(
-        lambda X: jaxsvd.summarize(X).covariance,
+        showing(attrgetter("covariance"), jaxsvd.summarize),
         TABLE,
         [Formula(lambda xp, X: peers.covariance(X, X), sparse=True)],
         columns="grad sparse",
@@ -372,7 +391,7 @@ CASES = {
         tolerance=3e-4,
     ),
     "cocluster": Case(
-        lambda X: jaxsvd.cocluster(X, peers.TOPICS, key=KEY).row_labels,
+        showing(attrgetter("row_labels"), lambda X: jaxsvd.cocluster(X, peers.TOPICS, key=KEY)),
         DOCUMENTS,
         libraries=peers.cocluster,
         answer=together,
@@ -381,7 +400,10 @@ CASES = {
         columns="sparse prepared",
     ),
     "impute": Case(
-        lambda X: jaxsvd.impute(X, peers.IMPUTED_RANK, shrinkage=peers.SHRINKAGE).filled(),
+        showing(
+            methodcaller("filled"),
+            functools.partial(jaxsvd.impute, k=peers.IMPUTED_RANK, shrinkage=peers.SHRINKAGE),
+        ),
         sized(rated, (157, 43), (1511, 127), rated_sparsely),
         libraries=peers.impute,
         tolerance=0.02,

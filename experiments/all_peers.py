@@ -46,6 +46,7 @@ class Formula(NamedTuple):
     small: bool = True
     large: bool = True
     sparse: bool = False  # whether it runs on sparse input, which it then pays to densify
+    stored: bool = True  # whether it needs more of the matrix than its products
 
 
 class Ladder(NamedTuple):
@@ -93,13 +94,12 @@ def by_subspace(xp, A, k, oversample=None, steps=4):
     return Q @ U, S, Vh
 
 
-def truncations(f):
+def truncations(f, stored=False):
     """``f(top, xp, A)``, for each way ``top(xp, A, k)`` to write a truncated SVD."""
     return [
         Formula(functools.partial(f, by_full_svd), large=False),
-        Formula(functools.partial(f, by_gram), ["NumPy", "PyTorch"], large=False),
-        Formula(functools.partial(f, by_gram), ["JAX"]),
-        Formula(functools.partial(f, by_subspace), ["PyTorch"], small=False),
+        Formula(functools.partial(f, by_gram)),
+        Formula(functools.partial(f, by_subspace), ["PyTorch"], small=False, stored=stored),
     ]
 
 
@@ -263,6 +263,7 @@ def stable_rank(A):
     held, squares = jnp.asarray(entries), jax.jit(lambda x: x @ x)
 
     def ratio(name, call):
+        # Each library sums the squares itself, so that one's threads do not slow the other.
         return (entries @ entries if name.isupper() else float(squares(held))) / float(call()) ** 2
 
     return [

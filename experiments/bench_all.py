@@ -23,7 +23,7 @@ from all_cases import CASES
 from all_peers import ARRAYS, Ladder
 from bench_alignment import gaussian
 from estimator_peers import multiply
-from harness import command_line, double, machine, once, seconds
+from harness import command_line, double, machine, median_seconds, once, seconds
 
 import jaxsvd
 
@@ -40,7 +40,9 @@ class Timed(NamedTuple):
 
 
 def timed(call):
-    return seconds(call, budget=0.06)
+    """The better of two medians, as the machine has slow spells of a tenth of a second."""
+    first = seconds(call, budget=0.06)
+    return first if first > 0.1 else min(first, median_seconds(call, 0.06, 3))
 
 
 def sample(x):
@@ -54,8 +56,8 @@ def distance(x, y):
 
 
 def loss(case, f, *inputs):
-    """The first input's loss; the last input weighs the entries of the answer."""
-    answer = case.answer(f(*inputs[:-1]))
+    """A weighted sum of the answer, whose weights are the last input; and the answer."""
+    answer = case.answer_of(f(*inputs[:-1]))
     return (answer * inputs[-1]).sum(), answer
 
 
@@ -74,7 +76,7 @@ def in_torch(case, f, way, batches):
 
 
 def formula_ladders(case, size, way, inputs):
-    """Each formula in each of its libraries; NumPy has no gradient, and a batch is a loop."""
+    """Each formula in each of its libraries; those on NumPy arrays only as plain calls."""
     for formula in case.formulas:
         for library in formula.libraries if getattr(formula, size) else ():
             xp = ARRAYS[library]
@@ -89,7 +91,7 @@ def formula_ladders(case, size, way, inputs):
                 call = functools.partial(densified, f, xp, inputs)
             else:
                 call = functools.partial(f, *map(xp.asarray, inputs))
-            yield Ladder(library, [call], stored=library != "matfree")
+            yield Ladder(library, [call], stored=formula.stored)
 
 
 def densified(f, xp, inputs):
@@ -115,6 +117,7 @@ def race(ladders, compared, ours, tolerance):
     trials = trials or [min(closest, key=lambda entry: entry[0])[1]]
 
     def rivals(ladder):
+        # The best of those that need only products is wanted too, for matrix-free input.
         return [elapsed for elapsed, other, *_ in trials if ladder.stored or not other.stored]
 
     return [
@@ -153,7 +156,7 @@ class Bench:
         return " x ".join(map(str, self.inputs[0].shape))
 
     def compared(self, result):
-        return sample(self.case.answer(jax.tree.map(untracked, result)))
+        return sample(self.case.answer_of(jax.tree.map(untracked, result)))
 
     def ladders(self):
         yield from formula_ladders(self.case, self.size, "plain", self.inputs)
@@ -206,24 +209,27 @@ class Bench:
             return self.compared(jax.tree.map(lambda x: x[0], result))
 
         def contest(answer):
-            loops = [peer._replace(seconds=BATCH * peer.seconds) for peer in self.peers]
+            # What is not JAX can always loop over the batch.
+            loops = [
+                peer._replace(seconds=BATCH * peer.seconds)
+                for peer in self.peers
+                if ARRAYS.get(peer.library) is not jnp
+            ]
             ladders = list(formula_ladders(self.case, self.size, "vmap", inputs))
-            loops = [peer for peer in loops if ARRAYS.get(peer.library) is not jnp]
             return loops + (race(ladders, first, answer, self.tolerance) if ladders else [])
 
-        f = in_jax(self.case, self.case.ours, "vmap")
-        return cell(functools.partial(f, *jax.device_put(inputs)), first, self.tolerance, contest)[
-            0
-        ]
+        call = functools.partial(in_jax(self.case, self.case.ours, "vmap"), *jax.device_put(inputs))
+        return cell(call, first, self.tolerance, contest)[0]
 
     def grad(self):
         case = self.case
-        like = jax.eval_shape(lambda *inputs: case.answer(case.ours(*inputs)), *self.inputs)
+        like = jax.eval_shape(lambda *inputs: case.answer_of(case.ours(*inputs)), *self.inputs)
         inputs = [*self.inputs, np.asarray(gaussian(like.shape, 7))]
         tolerance = self.tolerance * (1 if case.approximate else GRADIENT_SLACK)
 
         def compared(result):
-            return sample(result[case.approximate])
+            gradient, answer = result
+            return sample(answer if case.approximate else gradient)
 
         def contest(answer):
             ladders = formula_ladders(case, self.size, "grad", inputs)

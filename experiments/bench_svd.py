@@ -3,8 +3,6 @@
 import functools
 import itertools
 import statistics
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -134,30 +132,6 @@ def gradient(report, folder):
         report.row(name, k, *cells)
 
 
-FIRST_CALL = """
-import time, jax, numpy as np, jaxsvd, svd_inputs
-decay = 1 / np.arange(1, 2001, dtype='f4')
-A = {}
-jax.devices()
-start = time.perf_counter()
-jax.block_until_ready(jaxsvd.{}(A, 50))
-print(time.perf_counter() - start)
-"""
-
-
-def first_call(report, folder):
-    report.table("First call in a new process, k = 50", "Input", "`svd`, s", "`pca`, s")
-    inputs = {
-        "Dense 10000 x 2000": "np.random.default_rng(0).random((10000, 2000), 'f4') * decay",
-        "CSR 20000 x 6000": "svd_inputs.counts(20000, 6000, 1800000)",
-        "Dense 500 x 200": "np.random.default_rng(0).random((500, 200), 'f4')",
-    }
-    for name, code in inputs.items():
-        commands = ([sys.executable, "-c", FIRST_CALL.format(code, f)] for f in ("svd", "pca"))
-        times = (float(subprocess.check_output(command, cwd=sys.path[0])) for command in commands)
-        report.row(name, *(f"{time:.1f}" for time in times))
-
-
 def scaling(report, folder):
     report.table("Scaling, k = 50", "Matrix", "Entries", "ms an iteration", "MB, input included")
     sizes = (20_000, 6_000, 10**6), (200_000, 6_000, 10**7), (200_000, 60_000, 10**7)
@@ -175,8 +149,6 @@ def scaling(report, folder):
 
 
 if __name__ == "__main__":
-    sections = {
-        f.__name__: f for f in (dense, sparse, pca, defaults, small, gradient, first_call, scaling)
-    }
+    sections = {f.__name__: f for f in (dense, sparse, pca, defaults, small, gradient, scaling)}
     data = {"help": "a folder of real matrices from scipy.sparse.save_npz"}
     run_sections(__doc__, sections, data=data)

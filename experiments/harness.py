@@ -35,6 +35,11 @@ def seconds(call, *, budget=0.4, at_least=3):
     # Idle BLAS and OpenMP workers spin for a while, which would slow the next library down.
     time.sleep(0.15)
     wait(call())
+    return median_seconds(call, budget, at_least)
+
+
+def median_seconds(call, budget, at_least):
+    """`seconds`, for a call that is already warm."""
     times = []
     while len(times) < at_least or sum(times) < budget:
         times.append(once(call)[0])
