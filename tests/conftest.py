@@ -9,6 +9,8 @@ import pytest
 
 # Most programs here run once, so compiling them is the cost. Set XLA_FLAGS="" to optimize them.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Idle BLAS threads spin, on cores that other test processes need.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Tracing makes millions of short-lived objects, and each collection walks every cached program.
 gc.set_threshold(100_000)
 

@@ -311,6 +311,11 @@ def test_an_enormous_dense_array_is_refused_with_the_way_out(way_out):
             jax.eval_shape(functools.partial(request, A))
 
 
+def test_a_truncated_loss_needs_no_dense_rotation():
+    A = scipy.sparse.eye_array(3, MILLION, format="csr")
+    assert jax.eval_shape(lambda: jaxsvd.procrustes_loss(A, A, k=2)).shape == ()
+
+
 def test_the_limit_can_be_set_and_spares_what_is_no_larger_than_the_input(monkeypatch):
     A = scipy.sparse.eye_array(300, format="csr")
     fit, zca = jax.eval_shape(lambda: (jaxsvd.impute(A, 1), jaxsvd.whitening(A, k=1)))

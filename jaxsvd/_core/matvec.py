@@ -65,7 +65,7 @@ class _Trace:
     jaxpr: Any
     inputs: Any = dataclasses.field(compare=False)  # The structure of the function's arguments.
     # Held weakly, or jit's caches would keep alive whatever the function closes over.
-    function: weakref.ref = dataclasses.field(compare=False)
+    function: Callable[[], Any] = dataclasses.field(compare=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if (f := self.function()) is None:
@@ -78,11 +78,18 @@ class _Trace:
         return self
 
 
+def _reference(f: Callable[..., Any]) -> Callable[[], Any]:
+    try:
+        return weakref.ref(f)
+    except TypeError:  # As for a named tuple, or a class with slots.
+        return lambda: f
+
+
 def _record(f: Callable[..., Any], inputs: tuple[Any, ...]) -> tuple[_Trace, list[Any], Any]:
     """The trace of ``f(*inputs)``, what it closes over, and its output's shapes."""
     with jax.default_matmul_precision("highest"):
         traced, output = jax.make_jaxpr(f, return_shape=True)(*inputs)
-    trace = _Trace(traced.jaxpr, jax.tree.structure(inputs), weakref.ref(f))
+    trace = _Trace(traced.jaxpr, jax.tree.structure(inputs), _reference(f))
     return trace, list(traced.consts), output
 
 

@@ -2,13 +2,13 @@
 
 A woken OpenBLAS worker spins for about 100 ms, and on few cores that halves the speed of XLA's
 products. And in JAX 0.10 a batched LAPACK call blocks a thread of XLA's pool until others have done
-its work, so two such calls at once hang a machine with two cores. Therefore only a chain of
-eigendecompositions or SVDs, each of which needs the last, may be batched; the rest go `in_turn`.
+its work, so two such calls at once hang a machine with two cores. Therefore every factorization
+goes through `in_turn`.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,14 @@ T = TypeVar("T")
 
 # jaxlib keeps a batch on the calling thread if it takes fewer operations than this.
 _SERIAL_WORK = 200_000
+SPECTRAL_EFFORT = 32  # That of an SVD or an eigendecomposition.
 # OpenBLAS threads a triangular solve whose right side has more entries than this.
 _SERIAL_ENTRIES = 1023
+
+
+def batches_can_hang() -> bool:
+    """Whether batched LAPACK calls must be avoided. They are known to be safe from JAX 0.12.2."""
+    return on_one_cpu() and jax.__version_info__ < (0, 12, 2)
 
 
 def in_turn(f: Callable[[Array], T], A: Array, effort: int = 1) -> T:
@@ -31,7 +37,7 @@ def in_turn(f: Callable[[Array], T], A: Array, effort: int = 1) -> T:
 
     It takes up to ``effort * n * d**2`` operations for an (n, d) matrix, and has no derivative.
     """
-    if not on_one_cpu():
+    if not batches_can_hang():
         return functools.reduce(lambda g, _: jax.vmap(g), A.shape[:-2], f)(A)
     n, d = A.shape[-2:]
     group = (_SERIAL_WORK - 1) // (effort * n * d * d * (3 if jnp.iscomplexobj(A) else 1))
@@ -93,16 +99,12 @@ def _lower_inverse(L: Array) -> Array:
 
 def small_svd(A: Array, *, serial: bool = True) -> tuple[Array, Array, Array]:
     """The thin SVD of a finite matrix; ``serial`` if large products come before or after it."""
-
-    def default() -> Any:
-        return lax.linalg.svd(A, full_matrices=False)
-
-    def by_qr() -> Any:
-        return lax.linalg.svd(A, full_matrices=False, algorithm=lax.linalg.SvdAlgorithm.QR)
-
+    default = functools.partial(lax.linalg.svd, full_matrices=False)
+    by_qr = functools.partial(default, algorithm=lax.linalg.SvdAlgorithm.QR)
     if max(A.shape) <= 32:
-        return default()
+        return in_turn(default, A, SPECTRAL_EFFORT)
     # On CPU, divide and conquer makes threaded calls at these sizes and QR iteration does not. On
     # GPU the default is Jacobi's method, whose vectors are 1e-4 from orthogonal by size 256.
     on_cpu = by_qr if serial and max(A.shape) <= 96 else default
-    return lax.platform_dependent(cpu=on_cpu, cuda=by_qr, default=default)
+    svd = functools.partial(lax.platform_dependent, cpu=on_cpu, cuda=by_qr, default=default)
+    return in_turn(svd, A, SPECTRAL_EFFORT)

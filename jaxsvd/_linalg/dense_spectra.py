@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxsvd._core.control import replace_if
 from jaxsvd._core.gram import gram
 from jaxsvd._core.precision import abs2, adjoint, eps, inner
-from jaxsvd._core.unthreaded import lower_cholesky, small_svd
+from jaxsvd._core.unthreaded import SPECTRAL_EFFORT, in_turn, lower_cholesky, small_svd
 from jaxsvd._linalg.orthogonal import orthonormalize
 
 
@@ -58,7 +58,8 @@ def eigen_pairs(M: Array, which: str) -> tuple[Array, Array]:
     eigh = functools.partial(lax.linalg.eigh, lower=False, symmetrize_input=False)
     # Up to size 32 the default on GPU is Jacobi's method, which is ten times less accurate.
     by_qr = functools.partial(eigh, implementation=lax.linalg.EighImplementation.QR)
-    Q, w = lax.platform_dependent(M, cuda=by_qr, default=eigh)
+    solve = functools.partial(lax.platform_dependent, cuda=by_qr, default=eigh)
+    Q, w = in_turn(solve, M, SPECTRAL_EFFORT)
     if which == "magnitude":
         order = jnp.argsort(-jnp.abs(w))
         return w[order], Q[:, order]

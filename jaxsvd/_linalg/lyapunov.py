@@ -21,7 +21,7 @@ from jaxsvd._core.stacks import (
     squared_norm,
     trace,
 )
-from jaxsvd._core.unthreaded import lower_cholesky, lower_inverse
+from jaxsvd._core.unthreaded import SPECTRAL_EFFORT, in_turn, lower_cholesky, lower_inverse
 from jaxsvd._linalg.small import is_small, small_eigh, suits_closed_form
 
 Linear = Callable[[Array], Array]
@@ -34,7 +34,7 @@ def frozen_eigh(H: Array) -> Eigen:
     def eigh(H: Array) -> Eigen:
         if suits_closed_form(H):
             return small_eigh(H)
-        w, V = jnp.linalg.eigh(H, symmetrize_input=False)
+        w, V = in_turn(lambda H: jnp.linalg.eigh(H, symmetrize_input=False), H, SPECTRAL_EFFORT)
         return w, V
 
     return as_one_stack(eigh, H.shape[:-2], finite_or_zero(lax.stop_gradient(H))[0])

@@ -15,26 +15,22 @@ from jaxsvd._core.inputs import Matrix, as_key, check_count
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
 from jaxsvd._core.precision import (
-    adjoint,
     eps,
     finite_or_zero,
     inner,
     magnitude,
-    matmul,
     nan_unless,
     real_dtype,
     times,
 )
 from jaxsvd._core.results import warn_unless_converged
-from jaxsvd._core.unthreaded import in_turn
+from jaxsvd._core.unthreaded import SPECTRAL_EFFORT, in_turn
 from jaxsvd._linalg.complement import directional
 from jaxsvd._linalg.deflation import PRODUCTS_A_ROUND, Deflation, deflate
 from jaxsvd._linalg.noise import as_seed, reseed
 from jaxsvd._linalg.norm import tall
-from jaxsvd._linalg.nuclear_slope import polar_by_gram, polar_probes
+from jaxsvd._linalg.nuclear_slope import partial_isometry, polar_probes
 from jaxsvd._linalg.orthogonal import orthonormalize
-from jaxsvd._linalg.polar_dense import dense_polar
-from jaxsvd._linalg.polar_iteration import iteration_limits
 from jaxsvd._linalg.quadrature import Bracket, quadrature
 from jaxsvd._linalg.sampling import (
     MOST_MATVECS,
@@ -47,7 +43,7 @@ from jaxsvd._linalg.sampling import (
 )
 from jaxsvd._linalg.trace import stored_part
 
-# Up to this short side, an eigendecomposition costs less than the solves of a sampled derivative.
+# Up to this short side, a polar factor costs about as much as the solves of a sampled derivative.
 _WIDEST_EXACT_SLOPE = 1536
 
 
@@ -55,32 +51,22 @@ def _is_dense(op: Operator) -> bool:
     return isinstance(stored_part(op)[0], Dense)
 
 
-def _spectrum(A: Array, *, vectors: bool) -> Any:
-    """The SVD of a tall matrix's triangular factor, and the unit of its values."""
+@jax.custom_jvp
+def _direct(A: Array) -> tuple[Array, Array]:
+    """The nuclear norm of a tall array and, with no derivative, its spectral norm."""
     A, finite = finite_or_zero(A)
     unit = magnitude(A)
     A = times(A, 1 / unit)
     small = len(A) == A.shape[1] or (on_one_cpu() and A.size <= 2**14)
     R = A if small else inner(orthonormalize(A), A)
-    svd = functools.partial(jnp.linalg.svd, compute_uv=vectors)
-    return in_turn(svd, R, effort=32), nan_unless(finite, unit)
-
-
-@jax.custom_jvp
-def _direct(A: Array) -> tuple[Array, Array]:
-    """The nuclear norm of a tall array and, with no derivative, its spectral norm."""
-    S, unit = _spectrum(A, vectors=False)
+    S = nan_unless(finite, in_turn(jnp.linalg.svdvals, R, SPECTRAL_EFFORT))
     return S.sum() * unit, S[0] * unit
 
 
 @_direct.defjvp
 def _direct_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
-    (A,), (dA,) = primals, tangents
-    (_, S, Vh), _ = _spectrum(lax.stop_gradient(A), vectors=True)
-    W = dense_polar(A, *iteration_limits(None, None, A.dtype), "auto", proper=False)[0]
-    null = times(Vh, (8 * eps(S.dtype) * S[0] >= S)[:, None])
-    W = W - matmul(matmul(W, adjoint(null)), null)
-    return _direct(A), (jnp.sum(W.conj() * dA).real, jnp.zeros_like(S[0]))
+    slope = jnp.sum(partial_isometry(*primals).conj() * tangents[0]).real
+    return _direct(*primals), (slope, jnp.zeros_like(slope))
 
 
 class _Tally(NamedTuple):
@@ -163,7 +149,7 @@ def _sampled_jvp(budget: int, primals: Any, tangents: Any) -> tuple[Any, Any]:
     op, seed, tol = primals
     result = estimate, known, depth = _sampled(op, seed, tol, budget)
     if _is_dense(op) and op.shape[1] <= _WIDEST_EXACT_SLOPE:
-        L = polar_by_gram(op._dense())
+        L = partial_isometry(op._dense())
         moved = directional(lambda op: op._dense(), op, tangents[0])
     else:
         probes = signs(reseed(seed, 0), (op.shape[1], _block(op, budget)), op.dtype)

@@ -11,20 +11,46 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
-from jaxsvd._core.gram import gram
+from jaxsvd._core.control import replace_if
 from jaxsvd._core.modified import Scaled
 from jaxsvd._core.operators import Operator
-from jaxsvd._core.precision import adjoint, eps, inner, magnitude, matmul, reciprocal, times
+from jaxsvd._core.precision import (
+    abs2,
+    adjoint,
+    eps,
+    finite_or_zero,
+    hermitian_part,
+    inner,
+    magnitude,
+    matmul,
+    reciprocal,
+    times,
+)
+from jaxsvd._core.unthreaded import lower_cholesky
 from jaxsvd._linalg.deflation import Deflation
-from jaxsvd._linalg.roots import inv_sqrtm_psd
+from jaxsvd._linalg.dense_spectra import eigen_pairs
+from jaxsvd._linalg.polar_dense import dense_polar
+from jaxsvd._linalg.polar_iteration import iteration_limits
 
 _NODES = 10
 
 
-def polar_by_gram(A: Array) -> Array:
-    """W itself, for a tall array. Values that G cannot tell from zero count as zero."""
-    A = times(A, 1 / magnitude(A))
-    return matmul(A, inv_sqrtm_psd(gram(A)))
+def partial_isometry(A: Array) -> Array:
+    """W itself, for a tall array. It is zero along the values that rounding cannot tell from 0."""
+    limits = iteration_limits(None, None, A.dtype)
+    W = dense_polar(A, *limits, "auto", proper=False, stationary=True).W
+    P = hermitian_part(inner(*lax.stop_gradient((W, times(A, 1 / magnitude(A))))))
+    P, floor = finite_or_zero(P)[0], 8 * eps(A.dtype)
+
+    def null_space() -> Array:
+        S, V = eigen_pairs(P, "largest")
+        null = times(V, floor * S[0] >= S)
+        return matmul(null, adjoint(null))
+
+    # A Cholesky factor shows full rank at a small part of the eigenvectors' cost.
+    shifted = P - times(jnp.eye(len(P), dtype=P.dtype), floor * jnp.sqrt(abs2(P).sum()))
+    singular = ~(jnp.diagonal(lower_cholesky(shifted)).real > 0).all()
+    return W - matmul(W, replace_if(singular, null_space, jnp.zeros_like(P)))
 
 
 def polar_probes(op: Operator, Z: Array, known: Deflation, max_iters: Array) -> tuple[Array, Array]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,7 @@ from jaxsvd._core.stacks import (
     squared_norm,
     trace,
 )
+from jaxsvd._core.unthreaded import SPECTRAL_EFFORT, in_turn
 from jaxsvd._linalg.lyapunov import Eigen, lyapunov_solver
 from jaxsvd._linalg.polar_iteration import Polar, iterate, norm_bound
 from jaxsvd._linalg.small import is_small, small_polar, suits_closed_form
@@ -35,11 +37,15 @@ def _direct(W: Array) -> Polar:
     return Polar(W, jnp.ones(len(W), bool), jnp.zeros(len(W), jnp.int32))
 
 
+def _orientation(W: Array) -> Array:
+    return in_turn(lambda W: jnp.linalg.slogdet(W)[0], W)
+
+
 def _by_svd(A: Array, proper: bool) -> tuple[Polar, Eigen]:
     """Also the eigenpairs of P, as in `_tangent`, for the taller of A and its transpose."""
-    U, S, Vh = jnp.linalg.svd(A, full_matrices=False)
+    U, S, Vh = in_turn(functools.partial(jnp.linalg.svd, full_matrices=False), A, SPECTRAL_EFFORT)
     if proper:
-        sign = jnp.linalg.slogdet(product(U, Vh))[0]
+        sign = _orientation(product(U, Vh))
         U, S = U.at[:, :, -1].multiply(sign[:, None]), S.at[:, -1].multiply(sign)
     return _direct(product(U, Vh)), (S, adjoint(Vh) if A.shape[1] >= A.shape[2] else U.conj())
 
@@ -70,7 +76,7 @@ def _least_eigenvector(P: Array, needed: Array) -> Array:
 
 def _make_proper(W: Array, A: Array) -> Array:
     """Turn reflections into rotations by flipping the direction of least singular value."""
-    reflects = jnp.linalg.slogdet(W)[0] < 0
+    reflects = _orientation(W) < 0
     v = _least_eigenvector(hermitian_part(inner_product(W, A)), reflects)
     return W - jnp.where(reflects[:, None, None], 2 * product(W, v) * v.mT, 0)
 
@@ -99,18 +105,32 @@ def _svd_speeds_tangent(A: Array) -> bool:
     return on_one_cpu() and not is_small(A) and long < 12 * short
 
 
+def _as_iterated(by_svd: Polar, S: Array, by_iteration: Callable[[], Polar]) -> Polar:
+    """Near a singular matrix the routes differ, and a derivative must not change the value."""
+    differs = jnp.abs(S[:, -1]) < eps(S.dtype) ** 0.5 / 4 * S[:, 0]
+
+    def chosen(new: Array, old: Array) -> Array:
+        return jnp.where(differs.reshape(-1, *[1] * (new.ndim - 1)), new, old)
+
+    return lax.cond(
+        differs.any(), lambda: jax.tree.map(chosen, by_iteration(), by_svd), lambda: by_svd
+    )
+
+
 def _route(
     A: Array, tol: Array, max_iters: Array, method: str, proper: bool
 ) -> tuple[Polar, Eigen | None]:
-    """For a (batch, n, d) stack. Only ``method="svd"`` returns eigenpairs."""
+    """For a (batch, n, d) stack. Only the methods "svd" and "tangent" return eigenpairs."""
     unit = 1 / magnitude(A, axis=(1, 2))
     # One sum finds both non-finite and zero matrices, much faster than tests of each entry.
     size = squared_norm(per_matrix(A, unit))
     finite, eigen = jnp.isfinite(size), None
     A = jnp.where((finite & (size > 0))[:, None, None], per_matrix(A, unit), identity_like(A))
-    if method == "svd":
+    if method in ("svd", "tangent"):
         result, (S, V) = _by_svd(A, proper)
         eigen = jnp.where(size[:, None] > 0, S, 0), V
+        if method == "tangent" and not _lapack_is_faster(A):
+            result = _as_iterated(result, S, lambda: _by_iteration(A, tol, max_iters, proper))
     elif method == "auto" and suits_closed_form(A):
         result = _direct(small_polar(A, proper))
     elif method == "auto" and _lapack_is_faster(A):
@@ -129,7 +149,7 @@ def dense_polar(
     that the factor minimizes. It only chooses the route.
     """
     by_svd = method == "auto" and not stationary and _svd_speeds_tangent(A)
-    return _polar(A, tol, max_iters, (method, "svd" if by_svd else method), proper)[0]
+    return _polar(A, tol, max_iters, (method, "tangent" if by_svd else method), proper)[0]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
@@ -171,6 +191,6 @@ def _polar_jvp(methods: tuple[str, str], proper: bool, primals: tuple, tangents:
     else:
         dW = _tangent(A.mT, result.W.mT, dA.mT, eigen, proper).mT
     constant = np.zeros(result.converged.shape, jax.dtypes.float0)
-    eigen = eigen if methods[0] == "svd" else None
+    eigen = eigen if methods[0] in ("svd", "tangent") else None
     still = jax.tree.map(jnp.zeros_like, eigen)
     return (result, eigen), (Polar(dW, constant, constant), still)  # type: ignore[arg-type]

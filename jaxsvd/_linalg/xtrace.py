@@ -33,6 +33,7 @@ from jaxsvd._core.precision import (
 )
 from jaxsvd._core.unthreaded import lower_cholesky, lower_inverse, small_svd
 from jaxsvd._linalg.bidiagonal import normalized
+from jaxsvd._linalg.dense_spectra import eigen_pairs
 from jaxsvd._linalg.noise import reseed
 from jaxsvd._linalg.orthogonal import orthonormalize
 from jaxsvd._linalg.sampling import mean_and_stderr, signs
@@ -182,7 +183,7 @@ def xnystrace(op: Operator, seed: Array, k: int) -> Batch:
     plain, Y = plain_batch(dots(probes, Y)), lax.stop_gradient(Y)
 
     H, finite = finite_or_zero(inner(probes, Y))
-    w, E = jnp.linalg.eigh(hermitian_part(H))
+    w, E = eigen_pairs(hermitian_part(H), "smallest")
     norm = jnp.abs(w).max()
     defect = jnp.maximum(-w[0], jnp.abs(H - adjoint(H)).max())
     psd = defect < 64 * eps(w.dtype) * norm

@@ -27,6 +27,7 @@ from jaxsvd._core.precision import (
     abs2,
     adjoint,
     eps,
+    inner,
     magnitude,
     matmul,
     nan_unless,
@@ -35,6 +36,7 @@ from jaxsvd._core.precision import (
 )
 from jaxsvd._core.results import pytree, warn_unless_converged
 from jaxsvd._core.sparse_layout import take
+from jaxsvd._core.unthreaded import lower_cholesky, lower_inverse
 from jaxsvd._linalg.factors import phases
 from jaxsvd._linalg.leading import Settings, as_settings
 from jaxsvd._linalg.orthogonal import orthonormalize
@@ -147,7 +149,8 @@ def _transform(fit: ImputeResult, data: Observed) -> Array:
     ridge = least + (fit.threshold / unit).astype(least.dtype)
     ridge = jnp.where(ridge == 0, 1, ridge).astype(B.dtype)
     grams += ridge[:, None, None] * jnp.eye(B.shape[1], dtype=B.dtype)[None]
-    scores = jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(grams), True), right[..., None])
+    inverse = lower_inverse(lower_cholesky(grams))
+    scores = inner(inverse, matmul(inverse, right[..., None]))
     estimate = matmul(scores[..., 0], adjoint(B)) + mean[None, :]
     # Added rather than multiplied, NaN stays out of the other entries' derivatives.
     blank = nan_unless(fit._centered | (data.counts()[0] > 0), jnp.zeros_like(right[:, :1]))

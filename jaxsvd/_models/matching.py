@@ -27,6 +27,7 @@ from jaxsvd._core.operators import Dense, Stored
 from jaxsvd._core.precision import magnitude, matmul, nan_unless, times
 from jaxsvd._core.results import pytree, warn_unless_converged
 from jaxsvd._core.sparse import Sparse
+from jaxsvd._core.unthreaded import small_svd
 from jaxsvd._linalg.dense_spectra import eigen_pairs
 from jaxsvd._linalg.eigsh import eigen_decomposition
 from jaxsvd._linalg.leading import as_settings
@@ -102,7 +103,7 @@ def _first_guess(A: Stored, B: Stored, options: _Options) -> tuple[Array, Array]
             U = matmul(U, W)
         else:
             # Sharing W evenly puts both graphs' nodes in one space, where nearness has a meaning.
-            P, S, Qh = jnp.linalg.svd(jnp.nan_to_num(W))
+            P, S, Qh = small_svd(jnp.nan_to_num(W), serial=False)
             U, V = matmul(U, times(P, jnp.sqrt(S))), matmul(V, times(Qh.T, jnp.sqrt(S)))
     if options.k is None:
         return assign(matmul(U, V.T)), converged.all()

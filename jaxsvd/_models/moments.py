@@ -82,10 +82,10 @@ class Moments(NamedTuple):
 def converged_to(rounding: Array, S: Array, fit: Any, settings: Settings) -> Array:
     """Whether an SVD converged, or stopped by itself with residuals that ``rounding`` explains.
 
-    No iteration can remove those. Past a sixteenth of a value, they are a failure all the same.
+    No iteration can remove those. Past 1% of a value, they are a failure all the same.
     """
     S, rounding = lax.stop_gradient((S[: fit.residuals.size], rounding))
-    allowed = 2 * allowed_residuals(S, S[0], settings.tol) + jnp.minimum(rounding, S / 16)
+    allowed = 2 * allowed_residuals(S, S[0], settings.tol) + jnp.minimum(rounding, S / 100)
     stopped = fit.num_iters < settings.max_iters
     return fit.converged | (stopped & jnp.all(fit.residuals <= allowed))
 

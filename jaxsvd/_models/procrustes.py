@@ -26,9 +26,15 @@ Points = Array | Operator
 
 
 def _check(
-    X: Matrix, Y: Matrix, weights: Any, tol: Any, max_iters: Any, options: Options
+    X: Matrix,
+    Y: Matrix,
+    weights: Any,
+    tol: Any,
+    max_iters: Any,
+    options: Options,
+    loss: bool = False,
 ) -> tuple[Points, Points, Array | None, Settings, Options]:
-    """The arguments of `_fit`."""
+    """The arguments of `_fit` or, with ``loss``, of `_loss`."""
     X, Y = as_stack_or_operator(X, "X"), as_stack_or_operator(Y, "Y")
     shapes = f"got shapes {X.shape} and {Y.shape}"
     if X.shape[-2] != Y.shape[-2]:
@@ -52,7 +58,9 @@ def _check(
     weights = as_weights(weights, (*batch, X.shape[-2]), dtype)
     shape = X.shape[-1], Y.shape[-1]
     way_out = "reduce the columns with pca first, or take the leading directions from pls"
-    check_dense(shape, "the rotation", way_out, X, Y)
+    # With k, a loss needs only the rotation's two factors.
+    held = (max(shape), options.k) if loss and options.k else shape
+    check_dense(held, "the rotation", way_out, X, Y)
     return X, Y, weights, checked_settings(shape, dtype, options.k, None, tol, max_iters), options
 
 
@@ -187,7 +195,8 @@ def procrustes_loss(
         >>> print(loss, jnp.diag(G))
         1.0 [1. 1.]
     """
-    return _loss(*_check(X, Y, weights, tol, max_iters, Options(reflection, translate, scale, k)))
+    options = Options(reflection, translate, scale, k)
+    return _loss(*_check(X, Y, weights, tol, max_iters, options, loss=True))
 
 
 @on_any_mesh

@@ -19,6 +19,7 @@ from jaxsvd._core.modified import Updated
 from jaxsvd._core.observed import Observed, entries
 from jaxsvd._core.operators import Dense
 from jaxsvd._core.precision import abs2, adjoint, eps, inner, matmul, reciprocal, times
+from jaxsvd._core.unthreaded import small_svd
 from jaxsvd._linalg.dense_spectra import singular_pairs
 from jaxsvd._linalg.orthogonal import orthonormalize
 
@@ -79,7 +80,7 @@ def _filled_svd(data: Observed, A: Array, B: Array, U: Array) -> Completion:
     V = orthonormalize(filled._rmatmat(U))
     W = filled._matmat(V)
     U = orthonormalize(W)
-    P, S, Qh = jnp.linalg.svd(jnp.nan_to_num(inner(U, W)))
+    P, S, Qh = small_svd(jnp.nan_to_num(inner(U, W)), serial=False)
     return Completion(matmul(U, P), S, matmul(V, adjoint(Qh)))
 
 

@@ -29,6 +29,16 @@ def test_the_adjoint_is_derived_or_given(seed):
         assert_close(op.H @ np.eye(5), A.conj().T, 1e-15)
 
 
+def test_a_callable_with_slots_is_a_function():
+    class Twice:
+        __slots__ = ()
+
+        def __call__(self, x):
+            return 2 * x
+
+    assert_close(jaxsvd.from_matvec(Twice(), np.zeros(2)) @ [1, 2], [2, 4], 0)
+
+
 def test_pytrees_are_flattened_in_and_out():
     like = {"a": jnp.zeros((2, 2)), "b": 0.0}
     op = jaxsvd.from_matvec(lambda x: (x["a"].T, 2 * x["b"], x["b"]), like)

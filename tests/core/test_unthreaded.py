@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsvd._core.gram import on_one_cpu
-from jaxsvd._core.unthreaded import lower_cholesky, lower_inverse, upper_inverse
+from jaxsvd._core.unthreaded import batches_can_hang, lower_cholesky, lower_inverse, upper_inverse
 from tests.calls import ALL, with_gradient
 from tests.matrices import assert_close, check_derivatives, gaussian
 
@@ -34,11 +33,11 @@ def test_derivatives_match_finite_differences():
 
 
 @pytest.mark.parametrize("name", ["procrustes", "cca_loss", "randomized_svd"])
-def test_no_cheap_factorization_gets_a_batch_that_could_deadlock_the_thread_pool(name):
-    if not on_one_cpu():
-        pytest.skip("only the CPU has this pool")
+def test_no_factorization_gets_a_batch_that_could_deadlock_the_thread_pool(name):
+    if not batches_can_hang():
+        pytest.skip("only old versions of JAX can hang, and only on CPU")
     batch = jax.ShapeDtypeStruct((5003, 100, 24), np.float32)
     program = jax.jit(jax.vmap(with_gradient(ALL[name]))).lower(batch).as_text()
-    calls = re.findall(r"@lapack_s(?:potrf|trsm|getrf|geqrf).* : \(tensor<([\dx]+)xf32>", program)
+    calls = re.findall(r"@lapack_.* : \(tensor<([\dx]+)xf32>", program)
     shapes = [list(map(int, call.split("x"))) for call in calls]
     assert shapes and max(np.prod(shape) * shape[-1] for shape in shapes) < 200_000

@@ -103,7 +103,7 @@ def test_the_gradient_is_unbiased():
 
 def test_the_gradient_of_a_dense_matrix_is_exact_at_any_rank_and_scale():
     gradient = jax.jit(jax.grad(lambda A: estimate_nuclear_norm(A, key=KEY, num_matvecs=16).value))
-    for S, scale in (np.linspace(1, 0.02, 260), 1e-25), ([3, 3, 1], 1e25), ([1], 0):
+    for S, scale in (np.geomspace(1, 1e-4, 260), 1e-25), ([3, 3, 1], 1e25), ([1], 0):
         A = with_spectrum(SHAPE[::-1], S, 0, np.float32)
         U, _, Vh = np.linalg.svd(wide(A))
         expected = U[:, : len(S)] @ Vh[: len(S)] * (scale > 0)

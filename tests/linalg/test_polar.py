@@ -297,3 +297,9 @@ def test_it_lowers_for_accelerators(platform, as_if_on_gpu):
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_derivative_leaves_the_factor_of_a_singular_or_graded_matrix_as_it_is():
+    G = gaussian((60, 50), 0, np.float32)
+    A = np.stack([G[:, :5] @ G[:5], G * np.logspace(0, -8, 50, dtype=np.float32), G])
+    assert_close(jax.jvp(jaxsvd.polar_factor, (A,), (A,))[0], jaxsvd.polar_factor(A), 1e-5)
