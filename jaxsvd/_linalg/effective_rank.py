@@ -15,7 +15,7 @@ from jaxsvd._core.operators import Operator, Product
 from jaxsvd._core.precision import abs2, magnitude, reciprocal, times
 from jaxsvd._core.results import warn_unless_converged
 from jaxsvd._linalg.leading import Settings, as_settings
-from jaxsvd._linalg.norm import largest_singular_value, tall
+from jaxsvd._linalg.norm import is_solved_directly, largest_singular_value, tall
 from jaxsvd._linalg.nuclear import as_budget, nuclear_estimate
 from jaxsvd._linalg.sampling import Estimate, as_tol, conclude
 from jaxsvd._linalg.trace import stored_part, trace_estimate
@@ -42,14 +42,15 @@ def _ratio(total: Estimate, divisor: Array, slack: Any, tol: Any, products: int 
 @functools.partial(jax.jit, static_argnames="budget")
 def _stable_rank(op: Operator, key: Array, tol: Any, settings: Settings, budget: int) -> Estimate:
     stored, _ = stored_part(op)
-    if stored is None and tol is not None:
+    loosened = tol is not None and not is_solved_directly(op)
+    if loosened:
         settings = settings._replace(tol=0.3 * jnp.minimum(tol, 0.1))
     norm = largest_singular_value(op, settings, None)
     unit = 1 / magnitude(norm)
     if stored is not None:
         squares = stored._column_sums(lambda a, i, j: abs2(times(a, unit))).sum()
         total = conclude(squares, jnp.zeros_like(squares), None, 0, 0)
-        return _ratio(total, (norm * unit) ** 2, 0, tol)
+        return _ratio(total, (norm * unit) ** 2, 2 * settings.tol if loosened else 0, tol)
     scaled = Scaled(tall(op), 1.0, unit)
     total = trace_estimate(Product(scaled.H, scaled), key, _share(tol), budget // 2, "xtrace")
     return _ratio(total, (norm * unit) ** 2, 2 * settings.tol, tol, products=2)
@@ -67,8 +68,9 @@ def estimate_stable_rank(
     """An estimate of ``sum(S**2) / S[0]**2``, with its standard error; 0 for a zero matrix.
 
     The divisor comes from `spectral_norm`. The sum is exact for a dense or sparse matrix, and then
-    ``stderr`` is 0; for an operator it is `estimate_trace` of ``A^H A``. The derivative follows
-    from those of the two, and exists where the top value is simple.
+    ``stderr`` is 0 unless ``tol`` lets the norm stop early; for an operator it is `estimate_trace`
+    of ``A^H A``. The derivative follows from those of the two, and exists where the top value is
+    simple.
 
     Args:
         A: A dense or sparse matrix or an operator, of any shape.

@@ -78,12 +78,17 @@ def _core(op: Operator, settings: Settings, k: int, which: str) -> tuple[Array, 
         return jnp.max(column_norms(R) * reciprocal(allowed))
 
     def refined() -> tuple[Array, Array, Array]:
-        # The rounding of many restarts is spread over the spectrum, so a step or two of steepest
-        # descent on the residual removes most of it.
-        state = w, *lax.fori_loop(0, 3, lambda _, x: _smooth(op, w, spectrum.norm, *x), (V, R))
-        turned = _rediagonalize(which, *state)
-        better = excess(turned[0], turned[2]) < excess(w, state[2])
-        return jax.tree.map(lambda new, old: jnp.where(better, new, old), turned, state)
+        # Many restarts add up their rounding. It mixes in the vectors that come next in line, and
+        # a little of all the others, which a few steps of steepest descent remove.
+        turned = _rayleigh_ritz(op, which, spectrum.vectors[:, : 2 * k + 8], spectrum.norm)
+        values, *state = (x[..., :k] for x in turned)
+        step = functools.partial(_smooth, op, values, spectrum.norm)
+        vectors, residuals = lax.fori_loop(0, 3, lambda _, x: step(*x), tuple(state))
+        # A basis that was never filled ends in zeros, which must not pass for eigenvectors.
+        better = (excess(values, residuals) < excess(w, R)) & (column_norms(vectors) > 0.5).all()
+        return jax.tree.map(
+            functools.partial(jnp.where, better), (values, vectors, residuals), (w, V, R)
+        )
 
     w, V, R = replace_if(spectrum.converged & (excess(w, R) > 1), refined, (w, V, R))
     residuals = column_norms(R)
@@ -101,11 +106,10 @@ def _smooth(op: Operator, w: Array, norm: Array, V: Array, R: Array) -> tuple[Ar
     return V - times(P, length), R - times(KP, length * norm)
 
 
-def _rediagonalize(which: str, w: Array, V: Array, R: Array) -> tuple[Array, Array, Array]:
-    """Clear the part of the residuals that lies inside the subspace, left by the larger eigh."""
-    orthogonalizer = 1.5 * jnp.eye(len(w), dtype=V.dtype) - inner(V, V) / 2
-    V, Y = matmul(V, orthogonalizer), matmul(R + times(V, w), orthogonalizer)
-    unit = magnitude(w)
+def _rayleigh_ritz(op: Operator, which: str, V: Array, norm: Array) -> tuple[Array, Array, Array]:
+    """The Ritz pairs and residuals of nearly orthonormal columns, from a new product."""
+    V = 1.5 * V - matmul(V, inner(V, V) / 2)
+    Y, unit = op._matmat(V), magnitude(norm)
     C, _ = finite_or_zero(hermitian_part(times(inner(V, Y), 1 / unit)))
     w, Q = eigen_pairs(C, which)
     V = matmul(V, Q)

@@ -25,11 +25,14 @@ class Plan(NamedTuple):
 _SERIAL_LAPACK = 64
 
 
-def _block(op: Operator, k: int, dense: bool) -> int:
+def _block(op: Operator, k: int, which: str, dense: bool) -> int:
     """Narrow blocks need the fewest vectors, and wide ones read the matrix the fewest times."""
     n, d = op.shape
     if jax.default_backend() != "cpu":
         return 32 if k <= 64 else 64
+    if which == "smallest" and not dense and k <= 16:
+        # At a crowded end, depth counts for more than width.
+        return 4
     if dense and n * d > 2**22:
         return 16 if k < 48 else 32
     if dense or op._entries is None:
@@ -47,7 +50,7 @@ def plan_krylov(op: Operator, k: int, which: str, warm: int = 0) -> Plan | None:
     if dense and d <= max(128, 6 * k):
         return None
 
-    block = _block(op, k, dense)
+    block = _block(op, k, which, dense)
     while block > 4 and k + 4 * block > d:
         block //= 2
     random = block
@@ -59,7 +62,7 @@ def plan_krylov(op: Operator, k: int, which: str, warm: int = 0) -> Plan | None:
     steps = min(max(3 if warm else 6, keep // block), (d - keep) // block - 1)
     if jax.default_backend() == "cpu" and keep + 2 * block <= _SERIAL_LAPACK:
         steps = min(steps, (_SERIAL_LAPACK - keep) // block)
-    if which == "smallest" and not warm:
+    if which == "smallest":
         # This end is usually crowded. Long cycles need far fewer restarts, each of which rounds.
         steps = max(steps, min(240, d // 4) // block)
         steps = min(steps, (d - keep) // block - 1)

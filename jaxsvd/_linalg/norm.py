@@ -29,12 +29,17 @@ def tall(op: Operator) -> Operator:
     return op if op.shape[0] >= op.shape[1] else op.H
 
 
+def is_solved_directly(op: Operator) -> bool:
+    """Whether the norm is found to rounding, whatever the tolerance."""
+    return isinstance(op, Dense) and squaring_pays(min(op.shape))
+
+
 @jax.custom_jvp
 def largest_singular_value(op: Operator, settings: Settings, known: Array | None) -> Array:
     """`spectral_norm` of checked input. A positive ``known`` is the value, found elsewhere."""
 
     def solve() -> Array:
-        if isinstance(op, Dense) and squaring_pays(min(op.shape)):
+        if is_solved_directly(op):
             return norm_by_squaring(tall(op)._dense())
         if jax.default_backend() == "cpu":
             return lanczos_norm(tall(op._frozen()), settings)

@@ -34,6 +34,7 @@ def test_both_ratios_match_the_spectrum_at_any_scale(spectrum, scale, seed):
     assert_close(estimate_stable_rank(A, key=key).value, np.sum(S**2), 1e-4)
     for (value, stderr), exact in (
         (estimate_stable_rank(hidden(A), key=key), np.sum(S**2)),
+        (estimate_stable_rank(A, key=key, tol=0.01), np.sum(S**2)),
         (estimate_intrinsic_dim(A, key=key, tol=0.01), S.sum()),
     ):
         assert abs(float(value) - exact) <= 4 * float(stderr) <= 0.05 * exact

@@ -96,6 +96,13 @@ def test_the_bottom_of_a_graph_laplacian_converges_by_default():
     assert_wanted_pairs(L.toarray(), jaxsvd.eigsh(L, 3, which="smallest"), "smallest")
 
 
+def test_eigenvalues_as_near_as_rounding_converge_by_default():
+    path = scipy.sparse.diags_array([np.ones(2999)] * 2, offsets=[-1, 1], dtype=np.float32)
+    result = jaxsvd.eigsh(scipy.sparse.csgraph.laplacian(path), 3, which="smallest")
+    errors = wide(result.eigenvalues) - (2 - 2 * np.cos(np.pi * np.arange(3) / 3000))
+    assert result.converged and np.abs(errors).max() <= 10 * np.finfo(np.float32).eps * 4
+
+
 def test_sparse_input_and_its_derivative_use_the_hermitian_part():
     half = gaussian((100, 100)) * (gaussian((100, 100), 1) > 1.5)
     A = BCOO.fromdense(half + half.T)
