@@ -19,7 +19,7 @@ from jax.experimental.sparse import BCOO, BCSR
 
 import jaxsvd
 from tests.cases import FUNCTIONS, METHODS, X, Y
-from tests.matrices import DENSE_FORMATS, assert_close, wide
+from tests.matrices import DENSE_FORMATS, assert_close, no_compilation, wide
 
 CASES = FUNCTIONS | METHODS
 WEIGHTED = [name for name, case in FUNCTIONS.items() if case.takes("weights")]
@@ -111,6 +111,20 @@ class TestEveryCase:
                 assert_answer(case, call(case, **each(case, convert)), clean(name))
             bits = call(case, **each(case, lambda A: (A > 2).astype(np.float32)))
             assert_answer(case, call(case, **each(case, lambda A: A > 2)), case.answer(bits))
+
+    def test_new_keys_and_numbers_compile_nothing(self, name):
+        case = CASES[name]
+
+        def options(i):
+            given = {"tol": 0.01 / i, "ridge": 0.1 * i, "max_iters": 500 * i}
+            given["key"] = jax.random.key(i)
+            return {option: value for option, value in given.items() if case.takes(option)}
+
+        with held_as("dense"):
+            first, second = options(1), options(2)
+            call(case, **first)
+            with no_compilation():
+                call(case, **second)
 
     def test_half_precision_is_computed_in_float32(self, name):
         case = CASES[name]

@@ -46,6 +46,11 @@ def inner(A: Array, B: Array) -> Array:
     return matmul(adjoint(A), B)
 
 
+def column_dots(A: Array, B: Array) -> Array:
+    """The diagonal of ``A^H @ B``."""
+    return jnp.sum(A.conj() * B, axis=0)
+
+
 def hermitian_part(A: Array) -> Array:
     """``(A + A^H) / 2``."""
     return A / 2 + adjoint(A) / 2

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxsvd._core.precision import inner, magnitude, matmul, reciprocal, times
+from jaxsvd._core.precision import column_dots, inner, magnitude, matmul, reciprocal, times
 from jaxsvd._linalg.orthogonal import project_out
 
 Product = Callable[[Array], Array]
@@ -104,7 +104,7 @@ def _conjugate_gradients(
         )
 
     def dot(X: Array, Y: Array) -> Array:
-        return jnp.sum((X.conj() * Y).real, axis=0, keepdims=True)
+        return column_dots(X, Y).real[None]
 
     def step(state: Any) -> Any:
         X, R, P, energy, active, count = state

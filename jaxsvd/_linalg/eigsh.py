@@ -20,6 +20,7 @@ from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import (
     abs2,
+    column_dots,
     column_norms,
     eps,
     finite_or_zero,
@@ -101,7 +102,7 @@ def _smooth(op: Operator, w: Array, norm: Array, V: Array, R: Array) -> tuple[Ar
     # A short step outside the subspace leaves the vectors orthonormal.
     P = project_out(V, times(R, 1 / norm))
     KP = times(op._matmat(P) - times(P, w), 1 / norm)
-    length = jnp.sum(P.conj() * KP, axis=0).real * reciprocal(abs2(KP).sum(axis=0))
+    length = column_dots(P, KP).real * reciprocal(abs2(KP).sum(axis=0))
     length = jnp.clip(length, -2, 2)
     return V - times(P, length), R - times(KP, length * norm)
 

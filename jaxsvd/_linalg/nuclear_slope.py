@@ -15,7 +15,6 @@ from jaxsvd._core.control import replace_if
 from jaxsvd._core.modified import Scaled
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import (
-    abs2,
     adjoint,
     eps,
     finite_or_zero,
@@ -26,11 +25,12 @@ from jaxsvd._core.precision import (
     reciprocal,
     times,
 )
-from jaxsvd._core.unthreaded import lower_cholesky
+from jaxsvd._core.stacks import squared_norm
 from jaxsvd._linalg.deflation import Deflation
 from jaxsvd._linalg.dense_spectra import eigen_pairs
 from jaxsvd._linalg.polar_dense import dense_polar
 from jaxsvd._linalg.polar_iteration import iteration_limits
+from jaxsvd._linalg.triangular import exceeds
 
 _NODES = 10
 
@@ -47,9 +47,7 @@ def partial_isometry(A: Array) -> Array:
         null = times(V, floor * S[0] >= S)
         return matmul(null, adjoint(null))
 
-    # A Cholesky factor shows full rank at a small part of the eigenvectors' cost.
-    shifted = P - times(jnp.eye(len(P), dtype=P.dtype), floor * jnp.sqrt(abs2(P).sum()))
-    singular = ~(jnp.diagonal(lower_cholesky(shifted)).real > 0).all()
+    singular = ~exceeds(P, floor * jnp.sqrt(squared_norm(P)))
     return W - matmul(W, replace_if(singular, null_space, jnp.zeros_like(P)))
 
 

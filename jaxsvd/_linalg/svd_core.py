@@ -21,6 +21,7 @@ from jax.custom_derivatives import zero_from_primal
 from jaxsvd._core.control import replace_if, update_if
 from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import (
+    column_dots,
     column_norms,
     eps,
     inner,
@@ -69,7 +70,7 @@ def _tall(op: Operator, settings: Settings, k: int, apart: bool) -> Core:
     V = nan_unless(jnp.isfinite(spectrum.norm), spectrum.vectors[:, :k])
     Y = op._matmat(V)
     U = orthonormalize(Y)
-    S = lax.cummin(jnp.abs(jnp.sum(U.conj() * Y, axis=0)))
+    S = lax.cummin(jnp.abs(column_dots(U, Y)))
     floor = eps(S.dtype) * S[0]
 
     def left_residuals(U: Array, Y: Array) -> Array:

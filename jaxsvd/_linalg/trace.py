@@ -16,7 +16,7 @@ from jaxsvd._core.dense_limit import check_dense
 from jaxsvd._core.inputs import Matrix, as_key, check_choice, check_count, check_square
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Adjoint, Conjugate, Operator, Stored
-from jaxsvd._core.precision import adjoint, eps, real_dtype, reciprocal, times
+from jaxsvd._core.precision import adjoint, column_dots, eps, real_dtype, reciprocal, times
 from jaxsvd._core.results import warn_unless_converged
 from jaxsvd._linalg.complement import directional
 from jaxsvd._linalg.noise import as_seed, reseed
@@ -29,7 +29,7 @@ from jaxsvd._linalg.sampling import (
     room,
     signs,
 )
-from jaxsvd._linalg.xtrace import Batch, dots, plain_batch, widest_block, xnystrace, xtrace
+from jaxsvd._linalg.xtrace import Batch, plain_batch, widest_block, xnystrace, xtrace
 
 METHODS = ("xtrace", "xnystrace", "hutchinson")
 _BATCH = 64
@@ -49,7 +49,7 @@ def _forms(op: Operator, probes: Any, count: int) -> Array:
     @jax.checkpoint
     def block(index: Array) -> Array:
         X = probes(index)
-        return dots(X, op._matmat(X))
+        return column_dots(X, op._matmat(X))
 
     indices = jnp.arange(count, dtype=jnp.int32)
     return block(indices[0]) if count == 1 else lax.map(block, indices).ravel()
@@ -57,7 +57,7 @@ def _forms(op: Operator, probes: Any, count: int) -> Array:
 
 def _exact(op: Operator) -> tuple[Batch, int, int]:
     """The trace from n unit vectors, with the counts of products and vectors."""
-    diagonal = map_columns(lambda E: dots(E, op._matmat(E)), op)
+    diagonal = map_columns(lambda E: column_dots(E, op._matmat(E)), op)
     size, zero = jnp.abs(diagonal).sum(), jnp.zeros((), real_dtype(op.dtype))
     batch = Batch(diagonal.sum(), zero, size, zero, zero.astype(op.dtype))
     return batch, panel_count(op), len(diagonal)

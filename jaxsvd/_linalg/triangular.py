@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._core.precision import abs2, adjoint, eps, matmul, times
+from jaxsvd._core.stacks import identity_like, per_matrix
 from jaxsvd._core.unthreaded import lower_cholesky, lower_inverse
 
 # A covariance's rounding moves its factor by a few eps times the inflation: the largest diagonal
@@ -26,6 +27,12 @@ class Factors(NamedTuple):
 def with_stand_ins(C: Array, varies: Array) -> Array:
     """With independent stand-ins for the constant columns, which then need no slow route."""
     return jnp.where(varies[:, None] & varies[None], C, jnp.eye(len(C), dtype=C.dtype))
+
+
+def exceeds(P: Array, floor: Array) -> Array:
+    """Whether each Hermitian P has only eigenvalues above ``floor``, without finding them."""
+    L = lower_cholesky(P - per_matrix(identity_like(P), floor))
+    return L[..., -1, -1].real > 0
 
 
 def cholesky(C: Array) -> tuple[Array, Array]:

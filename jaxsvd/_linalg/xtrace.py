@@ -21,6 +21,7 @@ from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import (
     abs2,
     adjoint,
+    column_dots,
     eps,
     finite_or_zero,
     hermitian_part,
@@ -57,11 +58,6 @@ def plain_batch(samples: Array, spread: Array | float = 1.0) -> Batch:
     value, stderr = mean_and_stderr(samples)
     size = jnp.abs(lax.stop_gradient(samples)).max()
     return Batch(value, stderr, size, jnp.asarray(spread, size.dtype), jnp.zeros_like(value))
-
-
-def dots(X: Array, Y: Array) -> Array:
-    """The inner product of each column of X with the same column of Y."""
-    return jnp.sum(X.conj() * Y, axis=0)
 
 
 def widest_block(op: Operator, k: int) -> int:
@@ -125,10 +121,10 @@ def _deflated(n: int, plain: Array, W: Array, R: Array, T: Array, H: Array) -> B
     floor = eps(R.dtype) * jnp.maximum(values[0], 1)
     S, lengths = normalized(matmul(times(U, 1 / jnp.maximum(values, floor)), Vh))
     # The rest of probe i is m = probe - Q X[:, i], and `form` is m^H A m.
-    X = W - times(S, dots(S, W))
+    X = W - times(S, column_dots(S, W))
     image, coimage = R - matmul(H, X), T - inner(H, X)
-    form, squares = plain - dots(T, X) - dots(X, image), n - abs2(X).sum(axis=0)
-    known = jnp.trace(H) - dots(S, matmul(H, S))
+    form, squares = plain - column_dots(T, X) - column_dots(X, image), n - abs2(X).sum(axis=0)
+    known = jnp.trace(H) - column_dots(S, matmul(H, S))
     samples = known + times(form, (n - k + 1) / squares)
 
     C, gain, lost = _pairs(S, H)
@@ -152,7 +148,7 @@ def xtrace(op: Operator, seed: Array, k: int, basis: Array | None = None) -> tup
     Y = _image(op, probes)
     fixed = lax.stop_gradient(Y)
     unit = magnitude(fixed)
-    plain = times(dots(probes, Y), 1 / unit)
+    plain = times(column_dots(probes, Y), 1 / unit)
 
     # Deflation halves the samples. Where the images are nearly orthogonal it would remove less
     # than half the variance, so the second product takes new probes instead.
@@ -169,7 +165,7 @@ def xtrace(op: Operator, seed: Array, k: int, basis: Array | None = None) -> tup
         R, T, H = (times(inner(*pair), 1 / unit) for pair in ((Q, Y), (Z, probes), (Q, Z)))
         return _deflated(n, plain, inner(Q, probes), R, T, H)
 
-    samples = jnp.concatenate([plain, times(dots(Q, Z), 1 / unit)])
+    samples = jnp.concatenate([plain, times(column_dots(Q, Z), 1 / unit)])
     batch = replace_if(deflate, by_deflation, plain_batch(samples, jnp.sqrt(energy / 2)))
     return batch.scaled(unit), jnp.where(deflate, Q, 0)
 
@@ -180,7 +176,7 @@ def xnystrace(op: Operator, seed: Array, k: int) -> Batch:
     Y = _image(op, probes)
     unit = magnitude(Y)
     Y = times(Y, 1 / unit)
-    plain, Y = plain_batch(dots(probes, Y)), lax.stop_gradient(Y)
+    plain, Y = plain_batch(column_dots(probes, Y)), lax.stop_gradient(Y)
 
     H, finite = finite_or_zero(inner(probes, Y))
     w, E = eigen_pairs(hermitian_part(H), "smallest")
@@ -191,7 +187,7 @@ def xnystrace(op: Operator, seed: Array, k: int) -> Batch:
     shift = jnp.where(psd, eps(w.dtype) * norm - 2 * jnp.minimum(w[0], 0), 2 * norm + 1)
     root = times(E, lax.rsqrt(w + shift))
     G, (S, lengths) = gram(matmul(Y, root)), normalized(adjoint(root))
-    known = jnp.trace(G).real - dots(S, matmul(G, S)).real
+    known = jnp.trace(G).real - column_dots(S, matmul(G, S)).real
     # The part of probe i outside the span of the others has the squared length 1 / reach[i].
     inverse = gram(lower_inverse(lower_cholesky(gram(probes))))
     reach = jnp.diagonal(inverse).real

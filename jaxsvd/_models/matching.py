@@ -62,8 +62,8 @@ class _Options(NamedTuple):
     embedding: str
 
 
-def _eigenpairs(op: Stored, options: _Options, after: Any = 0) -> tuple[Array, ...]:
-    """Eigenvalues in units of the whole spectrum's spread, vectors, convergence and iterations."""
+def _eigenpairs(op: Stored, options: _Options) -> tuple[Array, Array, Array]:
+    """Eigenvalues in units of the whole spectrum's spread, their vectors, and convergence."""
     n = op.shape[0]
     if options.embedding == "diffusion":
         degrees = op._column_sums(lambda x, i, j: jnp.abs(x))
@@ -74,25 +74,16 @@ def _eigenpairs(op: Stored, options: _Options, after: Any = 0) -> tuple[Array, .
     if options.k is None:
         centred = op._dense() - mean
         w, U = eigen_pairs(centred if options.method == "grampa" else op._dense(), "largest")
-        return w * inverse_root(jnp.sum(centred**2) / n), U, jnp.bool_(True), jnp.int32(0)
-    settings = as_settings(op, tol=1e-3)
-    settings = settings._replace(max_iters=jnp.maximum(settings.max_iters, after))
-    w, U = fit = eigen_decomposition(op, options.k, "magnitude", settings)
+        return w * inverse_root(jnp.sum(centred**2) / n), U, jnp.bool_(True)
+    w, U = fit = eigen_decomposition(op, options.k, "magnitude", as_settings(op, tol=1e-3))
     squares = op._column_sums(lambda x, i, j: x**2).sum() / n
     variance = jnp.maximum(squares - n * mean**2, 1e-6 * squares)
-    return w * inverse_root(variance), U, fit.converged, fit.num_iters
+    return w * inverse_root(variance), U, fit.converged
 
 
 def _first_guess(A: Stored, B: Stored, options: _Options) -> tuple[Array, Array]:
-    # Two batched LAPACK calls that run at once can deadlock XLA's CPU thread pool. So the graphs
-    # are decomposed in one call, or the second waits for a result of the first.
-    if options.k is None:
-        both = Dense(jnp.stack([A._dense(), B._dense()]))
-        (a, b), (U, V), converged, _ = jax.vmap(lambda op: _eigenpairs(op, options))(both)
-    else:
-        a, U, a_converged, num_iters = _eigenpairs(A, options)
-        b, V, b_converged, _ = _eigenpairs(B, options, after=num_iters)
-        converged = a_converged & b_converged
+    (a, U, a_converged), (b, V, b_converged) = (_eigenpairs(op, options) for op in (A, B))
+    converged = a_converged & b_converged
     if options.method == "umeyama":
         U, V = jnp.abs(U), jnp.abs(V)
     else:
@@ -106,7 +97,7 @@ def _first_guess(A: Stored, B: Stored, options: _Options) -> tuple[Array, Array]
             P, S, Qh = small_svd(jnp.nan_to_num(W), serial=False)
             U, V = matmul(U, times(P, jnp.sqrt(S))), matmul(V, times(Qh.T, jnp.sqrt(S)))
     if options.k is None:
-        return assign(matmul(U, V.T)), converged.all()
+        return assign(matmul(U, V.T)), converged
     sizes = jnp.sum(U**2, axis=1), jnp.sum(V**2, axis=1)
     p, _ = assign_nearest(lambda i: matmul(U[i], V.T), sizes, jnp.arange(len(U)))
     return p, converged

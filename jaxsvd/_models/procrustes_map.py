@@ -13,10 +13,11 @@ from jaxsvd._core.operators import Operator
 from jaxsvd._core.precision import eps, finite_or_zero, hermitian_part, magnitude, reciprocal
 from jaxsvd._core.results import pytree
 from jaxsvd._core.stack_inputs import as_stack_or_operator
-from jaxsvd._core.stacks import identity_like, inner_product, per_matrix, product, squared_norm
-from jaxsvd._core.unthreaded import in_turn, lower_cholesky
+from jaxsvd._core.stacks import inner_product, per_matrix, product, squared_norm
+from jaxsvd._core.unthreaded import SPECTRAL_EFFORT, in_turn
 from jaxsvd._linalg.lyapunov import frozen_eigh
 from jaxsvd._linalg.small import is_small
+from jaxsvd._linalg.triangular import exceeds
 
 
 class Options(NamedTuple):
@@ -119,10 +120,9 @@ def is_unique(R: Array, M: Array, spreads: Array, reflection: bool) -> Array:
     P, finite = finite_or_zero(hermitian_part(inner_product(R, M)))
     floor = noise_floor(jnp.sqrt(squared_norm(P)), spreads, d)
     if reflection and not is_small(P):
-        L = lower_cholesky(P - per_matrix(identity_like(P), floor))
-        return L[..., -1, -1].real > 0
+        return exceeds(P, floor)
     if d == 1:
         return finite
-    values = frozen_eigh(P)[0] if is_small(P) else in_turn(jnp.linalg.eigvalsh, P, effort=32)
+    values = frozen_eigh(P)[0] if is_small(P) else in_turn(jnp.linalg.eigvalsh, P, SPECTRAL_EFFORT)
     least = jnp.sort(values, axis=-1)[..., : 1 if reflection else 2]
     return least.sum(axis=-1) > floor

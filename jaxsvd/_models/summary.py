@@ -186,7 +186,8 @@ def summarize(
         X: (n, d): a dense or sparse matrix, or any object with a ``shape`` whose ``X[a:b]`` gives
             rows, such as an HDF5 data set. A sparse matrix is made dense a batch at a time.
         Y: A second view of the same rows, for ``cca(summary)`` and ``pls(summary)``.
-        weights: One non-negative weight a row, as in `pca`. They may all be 0.
+        weights: One non-negative weight a row, as in `pca`. They may all be 0, and are held
+            in memory whole.
         batch_size: Rows to read at a time; by default about four million entries.
         progress: Whether to show a progress bar, which needs ``tqdm``.
 

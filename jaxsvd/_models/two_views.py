@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jaxsvd._core.conversion import cast, to_data
@@ -11,7 +10,7 @@ from jaxsvd._core.dense_limit import check_dense
 from jaxsvd._core.inputs import Matrix, as_weights, check_count, check_same_rows, working_dtype
 from jaxsvd._core.meshes import on_any_mesh
 from jaxsvd._core.operators import Dense, Operator
-from jaxsvd._core.precision import adjoint, nan_unless, reciprocal, times
+from jaxsvd._core.precision import adjoint, column_dots, nan_unless, reciprocal, times
 from jaxsvd._core.results import pytree
 from jaxsvd._linalg.factors import phases
 from jaxsvd._models.moments import as_sample_weights, moments
@@ -64,7 +63,7 @@ def _pearson(A: Array, B: Array, weights: Array | None) -> Array:
     weights = as_weights(weights, A.shape[:1], dtype)
     x, y = (moments(Dense(Z.astype(dtype)), weights, True) for Z in (A, B))
     A, B = (times(view.data._dense(), reciprocal(view.std)) for view in (x, y))
-    return jnp.sum((A.conj() * B).real, axis=0) / x.dof
+    return column_dots(A, B).real / x.dof
 
 
 def as_views(X: Matrix, Y: Matrix, k: Any, weights: Any) -> tuple[Operator, Operator, int, Any]:
