@@ -8,7 +8,6 @@ sets of vectors" (Acta Cryst. A32, 1976).
 """
 
 import dataclasses
-import functools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -34,6 +33,7 @@ from jaxsvd._base.inputs import (
 )
 from jaxsvd._base.origins import Origin, origin_or_zero, take_origin
 from jaxsvd._base.precision import nan_unless
+from jaxsvd._base.programs import program
 from jaxsvd._base.results import Guarded, warn_if_stalled, warn_unless_converged
 from jaxsvd._decompose.polar import checked_settings
 from jaxsvd._operators.conversion import as_stack_or_operator, cast
@@ -135,12 +135,12 @@ def _solve(
     return solve(*arguments)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@program("options")
 def _fit(checked: _Checked, options: Options) -> ProcrustesResult:
     return _solve(checked, options, lambda fit: fit, operator_fit).result()
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@program("options")
 def _loss(checked: _Checked, options: Options) -> Guarded:
     loss, converged = _solve(checked, options, lambda fit: fit.outcome, operator_loss)
     # Input that is not finite gives NaN, and an iteration that stalls does not.

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -12,6 +11,7 @@ from jaxsvd._base.frames import Names
 from jaxsvd._base.inputs import Matrix
 from jaxsvd._base.origins import as_terms, rounded
 from jaxsvd._base.precision import eps, finite_or_zero, hermitian_part
+from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static
 from jaxsvd._base.stacks import inner_product, per_matrix, product, squared_norm
 from jaxsvd._solvers.closed_forms import is_small
@@ -63,7 +63,7 @@ def _image(point: Array, matrix: Array) -> Array:
     return product(point[..., None, :], matrix)[..., 0, :]
 
 
-@jax.jit
+@program()
 def _as_map(R: Array, scale: Array, translation: Array, source: Array, target: Array) -> AffineMap:
     """The map from mean to mean, unless the user has replaced a public field."""
     matrix, start, end = per_matrix(R, scale), rounded(source), rounded(target)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvd._base.control import while_loop
 from jaxsvd._base.old_jax import custom_jvp, in_turn
 from jaxsvd._base.precision import abs2, adjoint, eps, matmul, times
 
@@ -140,7 +141,7 @@ def shifted_cholesky(C: Array, least: float, *, try_none: bool = False) -> tuple
         return _Attempt(L, shift, jnp.maximum(4 * shift, least), failed)
 
     first = jnp.asarray(0 if try_none else least, diagonal.dtype)
-    end = lax.while_loop(lambda s: s.failed, attempt, _Attempt(C, first, first, jnp.bool_(True)))
+    end = while_loop(lambda s: s.failed, attempt, _Attempt(C, first, first, jnp.bool_(True)))
     return Cholesky(adjoint(lower_inverse(end.L)), adjoint(end.L)), end.shift
 
 

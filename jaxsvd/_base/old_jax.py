@@ -11,6 +11,8 @@
    the lengths are equal, the wrong axes. `custom_jvp` puts that axis first in both.
 5. From 0.12.2, asking for full precision makes a matrix times a vector seven times as slow on CPU,
    and adds its terms one by one. A CPU has no lower precision, so `times_vector` does not ask.
+6. Version 0.10 has two code generators for the CPU, and the default one takes twice as long. Only
+   an outermost ``jit`` can choose, so the programs of eager calls take the other one.
 """
 
 import functools
@@ -25,10 +27,15 @@ from jax.extend.core import Jaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxsvd._base.control import as_one_stack
+from jaxsvd._base.rare import current_report
 
 T = TypeVar("T")
 
 IS_OLD = jax.__version_info__ < (0, 12, 2)
+
+QUICK_COMPILATION = (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+)
 
 # jaxlib keeps a batch on the calling thread if it takes fewer operations than this.
 _SERIAL_WORK = 200_000
@@ -54,7 +61,7 @@ class custom_jvp(Generic[T]):
 
         functools.update_wrapper(self, f)
         self._ruled, self._static = jax.custom_jvp(aligned, nondiff_argnums), nondiff_argnums
-        self._separable, self.defjvps = separable, self._ruled.defjvps
+        self._plain, self._separable, self.defjvps = f, separable, self._ruled.defjvps
 
     def _align(self, outputs: T, arguments: object) -> T:
         mark = _batch_first.bind(False, *jax.tree.leaves(() if self._separable else arguments))
@@ -69,6 +76,8 @@ class custom_jvp(Generic[T]):
         self._ruled.defjvp(aligned, symbolic_zeros)
 
     def __call__(self, *args: Any, **kwargs: Any) -> T:
+        if current_report():
+            return self._plain(*args, **kwargs)
         if not IS_OLD:
             return self._ruled(*args, **kwargs)
         traced = {i: x for i, x in enumerate(args) if i not in self._static}

@@ -34,6 +34,7 @@ from jaxsvd._base.inputs import (
     working_dtype,
 )
 from jaxsvd._base.precision import eps, matmul, real_dtype, times
+from jaxsvd._base.programs import program
 
 # A column gets an origin if its median is this many times the range of its sampled entries. Nearer
 # to zero, narrowing costs only two or three bits more than it would after centring.
@@ -109,7 +110,7 @@ def as_terms(point: Array) -> Array:
     return jnp.stack([zeros, zeros, point], axis=-2)
 
 
-@jax.jit
+@program()
 def refined(mean: Array, terms: Array) -> Array:
     """A fit's public mean as terms, with the digits that it lacks unless the user has replaced it.
 
@@ -358,7 +359,7 @@ def _on_device(
     return X.reshape(shape), Origin(origin, times(jnp.abs(origin[..., 0, :]), spacing))
 
 
-@jax.jit
+@program()
 def _subtract_terms(rows: Array, mass: Array | None, near: Array | None) -> tuple[Array, Array]:
     """The rows less the fit's origin or, in each column, less the finite entry of most weight."""
     if near is None:

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxsvd._base.inputs import as_key
 from jaxsvd._base.precision import real_dtype
+from jaxsvd._base.programs import program
 
 
 def as_seed(key: Any) -> Any:
@@ -21,7 +22,7 @@ def as_seed(key: Any) -> Any:
     return np.uint32(0x9E3779B9) if key is None else _fold(as_key(key))
 
 
-@jax.jit
+@program()
 def _fold(key: Array) -> Array:
     seed = jnp.uint32(1)
     for word in jax.random.key_data(key):

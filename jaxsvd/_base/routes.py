@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxsvd._base.old_jax import IS_OLD
+from jaxsvd._base.rare import current_report
 
 T = TypeVar("T")
 
@@ -179,4 +180,5 @@ def direct_is_cheaper(side: int, k: int) -> bool:
 
 def members_in_turn(solve: Callable[..., T]) -> Callable[..., T]:
     """An iteration that takes the members of a ``vmap`` one by one, where that is faster."""
-    return jax.custom_batching.sequential_vmap(solve) if tuning().batches_in_turn else solve
+    in_turn = tuning().batches_in_turn and not current_report()
+    return jax.custom_batching.sequential_vmap(solve) if in_turn else solve

@@ -6,7 +6,6 @@ As for the SVD, the derivative is taken of a subspace and its core, ``H V = V C`
 
 import functools
 
-import jax
 from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
 
@@ -14,6 +13,7 @@ from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, check_choice, check_square
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import inner, magnitude, times
+from jaxsvd._base.programs import program
 from jaxsvd._base.results import Unpacks, pytree, warn_unless_converged
 from jaxsvd._operators.conversion import to_operator
 from jaxsvd._operators.dense_limit import check_rank
@@ -59,7 +59,7 @@ def _core_jvp(
     return core._replace(C=C), Core(dV, inner(V, dHV), dV, no_change)
 
 
-@functools.partial(jax.jit, static_argnames=("k", "which"))
+@program("k", "which")
 def eigen_decomposition(op: Operator, k: int, which: str, settings: Settings) -> EigshResult:
     """`eigsh` of checked input."""
     _, C, V, spectrum = _core(op.hermitian_part(), lax.stop_gradient(settings), k, which)

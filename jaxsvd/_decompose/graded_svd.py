@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvd._base.control import replace_if
+from jaxsvd._base.control import replace_if, while_loop
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import abs2, adjoint, eps, inner, matmul, reciprocal, rescale, times
 from jaxsvd._base.routes import tuning
@@ -66,9 +66,7 @@ def _deflate(rest: _Unsettled, found: Graded) -> _Unsettled:
         error = (rest.projections + 2) * gain
         return (rest.projections == 0) | (error > 2 * (log_size - jnp.log(found.S[0])))
 
-    return lax.while_loop(
-        unfinished, project, rest._replace(projections=jnp.zeros_like(rest.scale))
-    )
+    return while_loop(unfinished, project, rest._replace(projections=jnp.zeros_like(rest.scale)))
 
 
 def graded_svd(F: Array, live: Array) -> Graded:
@@ -101,7 +99,7 @@ def graded_svd(F: Array, live: Array) -> Graded:
     nothing = Graded(eye[:, order], jnp.zeros(len(F), F.real.dtype), jnp.zeros_like(F))
     one = jnp.ones((), F.real.dtype)
     start = _Round(nothing, _Unsettled(F[order], one, one), jnp.int32(0))
-    return lax.while_loop(lambda state: state.settled < rank, one_round, start).found
+    return while_loop(lambda state: state.settled < rank, one_round, start).found
 
 
 @custom_jvp

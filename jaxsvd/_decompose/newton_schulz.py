@@ -7,13 +7,13 @@ repeats one quintic, while here each step has its own, from `quintic`.
 import functools
 from collections.abc import Callable, Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, check_count, working_dtype
 from jaxsvd._base.precision import adjoint, eps, magnitude, matmul
+from jaxsvd._base.programs import program
 from jaxsvd._base.routes import tuning
 from jaxsvd._base.stacks import per_matrix, product, squared_norm
 from jaxsvd._decompose.quintic import Quintic, multiplier, schedule
@@ -63,7 +63,7 @@ def _iterate(X: Array, steps: Sequence[Quintic], group: int, multiply: Multiply)
     return X
 
 
-@functools.partial(jax.jit, static_argnames="num_iters")
+@program("num_iters")
 def _newton_schulz(A: Array, num_iters: int) -> Array:
     tall = A.shape[-2] > A.shape[-1]
     X = (A.mT if tall else A).astype(working_dtype(A.dtype))

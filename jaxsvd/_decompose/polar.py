@@ -1,8 +1,5 @@
 """The polar decomposition and the nearest rotation. Every input is reduced to `dense_polar`."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,6 +7,7 @@ from jax import Array
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, Scalar, check_choice, working_dtype
 from jaxsvd._base.precision import adjoint, hermitian_part, magnitude, matmul, nan_unless
+from jaxsvd._base.programs import program
 from jaxsvd._base.random_blocks import as_seed, random_block
 from jaxsvd._base.results import Guarded, Unpacks, pytree, warn_if_stalled, warn_unless_converged
 from jaxsvd._base.stacks import inner_product, product
@@ -91,7 +89,7 @@ def _factor(A: Array | Operator, tol: Scalar, max_iters: Scalar, method: str) ->
     return dense_polar(A, (tol, max_iters), method, returned=True)
 
 
-@functools.partial(jax.jit, static_argnames=("side", "method"))
+@program("side", "method")
 def _polar(
     A: Array | Operator, tol: Scalar, max_iters: Scalar, side: str, method: str
 ) -> PolarResult:
@@ -153,7 +151,7 @@ def _guarded(result: Polar) -> Guarded:
     return Guarded(nan_unless(result.converged, result.W), stalled)
 
 
-@functools.partial(jax.jit, static_argnames=("k", "method"))
+@program("k", "method")
 def _polar_factor(A: Array | Operator, settings: Settings, k: int | None, method: str) -> Guarded:
     def truncated(op: Operator, k: int) -> tuple[Array, Array]:
         left, V = truncated_polar(op, k, settings, method)
@@ -214,7 +212,7 @@ def polar_factor(
     return warn_if_stalled(_polar_factor(A, settings, k, method), "polar_factor")
 
 
-@functools.partial(jax.jit, static_argnames="method")
+@program("method")
 def _nearest_rotation(A: Array, tol: Scalar, max_iters: Scalar, method: str) -> Guarded:
     return _guarded(dense_polar(A, (tol, max_iters), method, proper=True, returned=True))
 

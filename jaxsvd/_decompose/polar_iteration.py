@@ -20,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsvd._base.control import cond, while_loop
 from jaxsvd._base.inputs import Scalar, as_max_iters, as_nonnegative, working_dtype
 from jaxsvd._base.precision import adjoint, eps, real_dtype, reciprocal
 from jaxsvd._base.random_blocks import random_block
@@ -95,7 +96,7 @@ def _plan(G: Array, guide: _Guide) -> tuple[Array, _Guide]:
     """The next step's multiplier ``a + b G + c G^2``."""
     G2 = row_gram(G)
     # The first step also brings the singular values under 1. Norm bounds are tighter on G^2.
-    shrink = lax.cond(
+    shrink = cond(
         guide.step == 0, lambda: lax.rsqrt(norm_bound(G2)), lambda: jnp.ones_like(guide.low)
     )
     bound = jnp.sqrt(squared_norm(identity_like(G) - per_matrix(G, shrink)))
@@ -152,7 +153,7 @@ def _steps_on_gram(
         return _Gathered(state, guide, product(product(F, carry.G), F), carry.gain * guide.slope)
 
     start = _Gathered(state._replace(W=identity_like(G)), guide, G, jnp.ones_like(goal))
-    (Z, converged, num_iters), guide, _, _ = lax.while_loop(unfinished, advance, start)
+    (Z, converged, num_iters), guide, _, _ = while_loop(unfinished, advance, start)
     # On average Z may magnify the rounding of G by 4, as a final pass of Cholesky QR may.
     d = G.shape[-1]
     mild = squared_norm(product(per_matrix(Z, trace(G) / d), adjoint(Z))) <= 16 * d
@@ -202,7 +203,7 @@ def _run(state: Polar, goal: Array, max_iters: Array, stragglers: int) -> Polar:
     def one_round(last: _Round) -> _Round:
         # A loop of one trip or none; unlike a branch, it needs no second buffer for X.
         X = lax.fori_loop(0, last.repeated, lambda _, X: _complete(X), last.state.W)
-        end = lax.while_loop(
+        end = while_loop(
             lambda p: unfinished(p.state) & (p.guide.step < _growing_steps(dtype) + _CLOSING_STEPS),
             lambda p: _Progress(*step(p.state, p.guide, goal, max_iters)),
             _Progress(last.state._replace(W=X), fresh),
@@ -210,7 +211,7 @@ def _run(state: Polar, goal: Array, max_iters: Array, stragglers: int) -> Polar:
         return _Round(end.state, jnp.int32(1))
 
     start = _Round(state, jnp.int32(0))
-    return lax.while_loop(lambda r: unfinished(r.state), one_round, start).state
+    return while_loop(lambda r: unfinished(r.state), one_round, start).state
 
 
 def iterate(A: Array, tol: Array, max_iters: Array) -> Polar:

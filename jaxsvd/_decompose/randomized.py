@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._base import lapack
-from jaxsvd._base.control import update_if
+from jaxsvd._base.control import cond, update_if
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, as_key, check_choice, check_count
 from jaxsvd._base.old_jax import custom_jvp
@@ -25,6 +25,7 @@ from jaxsvd._base.precision import (
     matmul,
     times,
 )
+from jaxsvd._base.programs import program
 from jaxsvd._base.results import Unpacks, pytree
 from jaxsvd._decompose.sketch import KINDS, sketch_rows
 from jaxsvd._decompose.svd import truncated_svd
@@ -96,7 +97,7 @@ def _power_steps(op: Operator, start: Array, k: int, count: int) -> _Steps:
     """The last Q and Z, and every step, for the sake of k triplets. The start is held constant."""
 
     def step(last: tuple[Array, Array], first: Array) -> tuple[tuple[Array, Array], _Step]:
-        X = lax.cond(first, lambda Z: Z, orthonormalize, last[1])
+        X = cond(first, lambda Z: Z, orthonormalize, last[1])
         X, Y = update_if(first, _large_columns_first, (X, op.matmat(X)))
         Q = orthonormalize(Y)
         Z = op.rmatmat(Q)
@@ -135,7 +136,7 @@ def _power_steps_jvp(
     return result, (moved.Q[-1], moved.Z[-1], moved)
 
 
-@functools.partial(jax.jit, static_argnames=("k", "size", "num_iters", "kind"))
+@program("k", "size", "num_iters", "kind")
 def _randomized_svd(
     op: Operator, k: int, key: Array, size: int, num_iters: int, kind: str
 ) -> RandomizedSVDResult:

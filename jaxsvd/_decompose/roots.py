@@ -1,13 +1,11 @@
 """Square roots of positive semidefinite matrices."""
 
-import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvd._base.control import anywhere
+from jaxsvd._base.control import anywhere, cond
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix
 from jaxsvd._base.old_jax import custom_jvp
@@ -24,6 +22,7 @@ from jaxsvd._base.precision import (
     rescale,
     times,
 )
+from jaxsvd._base.programs import program
 from jaxsvd._base.stacks import per_matrix, product
 from jaxsvd._decompose.graded_svd import graded_svd
 from jaxsvd._operators.conversion import as_stack
@@ -109,7 +108,7 @@ def _resolved_eigh(C: Array) -> tuple[Array, Array]:
         values, vectors, valid = graded(C, blurred)
         return jnp.where(valid[..., None], values, w), jnp.where(valid[..., None, None], vectors, V)
 
-    return lax.cond(anywhere(blurred), sharpened, lambda: (w, V))
+    return cond(anywhere(blurred), sharpened, lambda: (w, V))
 
 
 @custom_jvp
@@ -148,7 +147,7 @@ def _roots_jvp(primals: tuple[Array, Array, Array], tangents: tuple) -> tuple[_R
 
     # At full rank nothing turns, which saves two thirds of the products.
     still = _Roots(*[jnp.zeros_like(dC)] * 3)
-    inside, turn = lax.cond(anywhere(t == 0), split, lambda: (dC, still))
+    inside, turn = cond(anywhere(t == 0), split, lambda: (dC, still))
     dB = solve_sylvester(B, B, inside, in_basis(V, reciprocal(t[..., :, None] + t[..., None, :])))
     return roots, _Roots(
         root=hermitian_part(dB + 2 * turn.root),
@@ -170,7 +169,7 @@ def _central_scale(C: Array) -> Array:
     return magnitude(jnp.maximum(middle, least), axis=())
 
 
-@functools.partial(jax.jit, static_argnames="inverse")
+@program("inverse")
 def _root(C: Array, inverse: bool) -> Array:
     _, finite = finite_or_zero(C)
     scale = _central_scale(C)

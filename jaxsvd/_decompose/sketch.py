@@ -16,6 +16,7 @@ from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, as_key, check_choice, check_count
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import adjoint, nan_unless, times
+from jaxsvd._base.programs import program
 from jaxsvd._base.routes import tuning
 from jaxsvd._operators.conversion import to_operator
 from jaxsvd._operators.dense_limit import check_dense
@@ -49,7 +50,7 @@ def sketch_rows(key: Array, kind: str, size: int, n: int, first: Array | int, co
     return jnp.where(rows[:, :, None] == wanted[None, None], values[:, :, None], 0).sum(axis=1)
 
 
-@functools.partial(jax.jit, static_argnames=("size", "kind"))
+@program("size", "kind")
 def _sketch(op: Operator, size: int, key: Array, kind: str) -> Array:
     SA = _product(op, size, key, kind)
     return nan_unless(jnp.isfinite(SA).all(), SA)

@@ -1,14 +1,12 @@
 """The truncated SVD, and the best low-rank approximation."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix
 from jaxsvd._base.precision import adjoint, finite_or_zero, matmul, nan_unless, times
+from jaxsvd._base.programs import program
 from jaxsvd._base.results import Guarded, Unpacks, pytree, warn_if_stalled, warn_unless_converged
 from jaxsvd._decompose.svd_core import svd_core
 from jaxsvd._operators.conversion import to_operator
@@ -38,7 +36,7 @@ class SVDResult(Unpacks):
     _unpacks = ("U", "S", "Vh")
 
 
-@functools.partial(jax.jit, static_argnames=("k", "max_move"))
+@program("k", "max_move")
 def truncated_svd(
     op: Operator, k: int, settings: Settings, max_move: float = MAX_MOVE / 2
 ) -> SVDResult:
@@ -99,7 +97,7 @@ def svd(
     return warn_unless_converged(truncated_svd(op, k, settings, MAX_MOVE), "svd", A=op)
 
 
-@functools.partial(jax.jit, static_argnames="k")
+@program("k")
 def _low_rank(op: Operator, k: int, settings: Settings) -> Guarded:
     n, d = op.shape
     if k == min(n, d):

@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsvd._base import lapack
+from jaxsvd._base.control import while_loop
 from jaxsvd._base.precision import (
     abs2,
     adjoint,
@@ -213,7 +214,7 @@ def deflate(op: Operator, seed: Array, tol: ArrayLike | None, b: int, max_rounds
         worthwhile=jnp.bool_(True),
     )
     if max_rounds > 0:
-        return lax.while_loop(unfinished, one_round, state)
+        return while_loop(unfinished, one_round, state)
     # With no round to show the scale, one product does. It bounds the norm, roughly, from above.
     probe = op.matmat(random_block(seed, (d, 1), op.dtype))
     scale = magnitude(probe)

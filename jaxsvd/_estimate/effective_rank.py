@@ -1,8 +1,5 @@
 """How many singular values matter: ratios of a sum to the largest."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -10,6 +7,7 @@ from jax.typing import ArrayLike
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, as_key, check_flag, check_square
 from jaxsvd._base.precision import abs2, magnitude, reciprocal, times
+from jaxsvd._base.programs import program
 from jaxsvd._base.results import warn_unless_converged
 from jaxsvd._estimate.norm import is_solved_directly, largest_singular_value, norm_settings, tall
 from jaxsvd._estimate.nuclear import nuclear_estimate
@@ -52,7 +50,7 @@ def _slack(op: Operator, settings: Settings) -> Array:
     return jnp.maximum(settings.tol, _SIGMAS * coarse_rounding(op))
 
 
-@functools.partial(jax.jit, static_argnames="budget")
+@program("budget")
 def _stable_rank(
     op: Operator, key: Array, tol: Array | None, settings: Settings, budget: int
 ) -> Estimate:
@@ -112,7 +110,7 @@ def estimate_stable_rank(
     )
 
 
-@functools.partial(jax.jit, static_argnames=("budget", "psd"))
+@program("budget", "psd")
 def _intrinsic_dim(
     op: Operator, key: Array, tol: Array | None, settings: Settings, budget: int, psd: bool
 ) -> Estimate:

@@ -6,7 +6,6 @@ Yoshida, "Spectral normalization for generative adversarial networks" (arXiv:180
 
 import functools
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
@@ -18,6 +17,7 @@ from jaxsvd._base.gram import tall_products
 from jaxsvd._base.inputs import Matrix, as_start, check_count
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import inner, magnitude, matmul, nan_unless, times
+from jaxsvd._base.programs import program
 from jaxsvd._base.random_blocks import as_seed, random_block
 from jaxsvd._base.results import Guarded, Unpacks, pytree, warn_if_stalled
 from jaxsvd._base.routes import tuning
@@ -115,7 +115,7 @@ def _largest_jvp(
     return result, zero_from_primal(result, symbolic_zeros=True)._replace(value=slope)
 
 
-_spectral_norm = jax.jit(largest_singular_value)
+_spectral_norm = program()(largest_singular_value)
 
 
 @entry_point
@@ -165,7 +165,7 @@ class NormStepResult(Unpacks):
     _unpacks = ("value", "vector")
 
 
-@functools.partial(jax.jit, static_argnames="num_iters")
+@program("num_iters")
 def _power_steps(op: Operator, v: Array, num_iters: int) -> NormStepResult:
     spare = normalized(random_block(as_seed(None), (len(v), 1), op.dtype))[0]
     V = normalized(v[:, None])[0]

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvd._base.control import while_loop
 from jaxsvd._base.precision import eps, magnitude, nan_unless, real_dtype
 from jaxsvd._base.random_blocks import random_block, reseed
 from jaxsvd._base.results import Guarded
@@ -121,5 +122,5 @@ def lanczos_norm(op: Operator, settings: Settings) -> Guarded:
     first, zero = start_bidiagonalization(op, V), jnp.zeros((), real)
     chain = _Chain(first, jnp.zeros(2 * capacity, real), jnp.int32(0))
     start = _Search(chain, zero, zero, jnp.bool_(False))
-    end = lax.while_loop(lambda s: ~s.done & (s.chain.steps < max_steps), cycle, start)
+    end = while_loop(lambda s: ~s.done & (s.chain.steps < max_steps), cycle, start)
     return Guarded(nan_unless(end.done & jnp.isfinite(end.largest_entry), end.value), ~end.done)

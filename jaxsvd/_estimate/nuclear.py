@@ -8,7 +8,6 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
@@ -19,6 +18,7 @@ from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, as_key
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import eps, inner, nan_unless, real_dtype, rescale
+from jaxsvd._base.programs import program
 from jaxsvd._base.random_blocks import as_seed, reseed
 from jaxsvd._base.results import warn_unless_converged
 from jaxsvd._base.routes import tuning
@@ -170,7 +170,7 @@ def _sampled_jvp(
     return result, (dataclasses.replace(still[0], value=slope), still[1])
 
 
-@functools.partial(jax.jit, static_argnames="budget")
+@program("budget")
 def nuclear_estimate(op: Operator, key: Array, tol: ArrayLike | None, budget: int) -> NuclearNorm:
     """`estimate_nuclear_norm` of checked input."""
     dense, op, sizes = _is_dense(op), tall(op), tuning()

@@ -20,7 +20,7 @@ from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
 from jaxsvd._base import lapack
-from jaxsvd._base.control import replace_if
+from jaxsvd._base.control import replace_if, while_loop
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import (
     abs2,
@@ -113,7 +113,7 @@ def _by_gram(A: Array, G: Array) -> tuple[Array, Array]:
         return _Correction(matmul(last.T, eye - K), first, first * size, last.steps + 1)
 
     start = _Correction(eye, goal, jnp.full_like(goal, jnp.inf), jnp.int32(0))
-    end = lax.while_loop(lambda s: (s.error > goal) & (s.steps < _MAX_CORRECTIONS), step, start)
+    end = while_loop(lambda s: (s.error > goal) & (s.steps < _MAX_CORRECTIONS), step, start)
     return end.error <= goal, matmul(B, matmul(end.T, adjoint(V)))
 
 

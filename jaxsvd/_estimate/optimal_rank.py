@@ -1,6 +1,5 @@
 """The rank at which to cut a noisy matrix (Gavish and Donoho, arXiv 1305.5870)."""
 
-import functools
 import math
 
 import jax
@@ -13,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxsvd._base.control import replace_if
 from jaxsvd._base.inputs import as_array, as_nonnegative, check_count, is_traced
 from jaxsvd._base.precision import eps
+from jaxsvd._base.programs import program
 
 
 def _marchenko_pastur_median(ratio: float) -> float:
@@ -30,7 +30,7 @@ def _marchenko_pastur_median(ratio: float) -> float:
     return math.sqrt(1 + ratio - 2 * r * math.cos(angle))
 
 
-@functools.partial(jax.jit, static_argnames=("short", "long"))
+@program("short", "long")
 def _count_above(S: Array, noise_std: Array | None, short: int, long: int) -> Array:
     S, ratio = lax.stop_gradient(S), short / long
     factor = math.sqrt(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxsvd._base.control import while_loop
 from jaxsvd._base.inputs import as_nonnegative, check_count
 from jaxsvd._base.precision import column_norms, eps, nan_unless, real_dtype, reciprocal, times
 from jaxsvd._base.random_blocks import reseed
@@ -179,7 +180,7 @@ def add_batches(
     def add(pool: Pool[T]) -> Pool[T]:
         return merge(pool, draw(pool, reseed(seed, pool.batches)))
 
-    return lax.while_loop(lambda pool: (pool.batches == 0) | wanted(pool), add, pool)
+    return while_loop(lambda pool: (pool.batches == 0) | wanted(pool), add, pool)
 
 
 def deflation_capacity(op: Operator) -> int:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from typing import NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
@@ -16,6 +15,7 @@ from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, as_key, check_choice, check_count, check_square
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import adjoint, column_dots, eps
+from jaxsvd._base.programs import program
 from jaxsvd._base.random_blocks import as_seed, reseed
 from jaxsvd._base.results import warn_unless_converged
 from jaxsvd._estimate.sampling import (
@@ -134,7 +134,7 @@ def _to_tolerance_jvp(
     return result, dataclasses.replace(zero_from_primal(result, symbolic_zeros=True), value=slope)
 
 
-@functools.partial(jax.jit, static_argnames=("budget", "method"))
+@program("budget", "method")
 def trace_estimate(
     op: Operator, key: Array, tol: ArrayLike | None, budget: int, method: str
 ) -> Estimate:

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxsvd._base.blocks import Block, even_size, map_blocks, sum_blocks, take
-from jaxsvd._base.control import anywhere, replace_if
+from jaxsvd._base.control import anywhere, cond, replace_if, while_loop
 from jaxsvd._base.old_jax import IS_OLD, custom_jvp
 from jaxsvd._base.precision import (
     abs2,
@@ -163,11 +163,11 @@ class _ByColumns(Wrapper):
             return matmul(self.columns(E), block.of(X))
 
         by_columns = functools.partial(sum_blocks, part, len(X), tuning().identity_columns)
-        return lax.cond(anywhere(self.needed), by_columns, lambda: self._lazy().matmat(X))
+        return cond(anywhere(self.needed), by_columns, lambda: self._lazy().matmat(X))
 
     def rmatmat(self, Y: Array) -> Array:
         by_columns = functools.partial(map_columns, lambda E: inner(self.columns(E), Y), self)
-        return lax.cond(anywhere(self.needed), by_columns, lambda: self._lazy().rmatmat(Y))
+        return cond(anywhere(self.needed), by_columns, lambda: self._lazy().rmatmat(Y))
 
 
 def scale(op: Operator, rows: Array | None = None, columns: Array | None = None) -> Operator:
@@ -288,7 +288,7 @@ def as_anchor(rough: Array) -> Array:
     def without_infinity(x: Array) -> Array:
         return jnp.where(jnp.isinf(x), jnp.nan, x)
 
-    return lax.while_loop(lambda x: jnp.isinf(x).any(), without_infinity, lax.stop_gradient(rough))
+    return while_loop(lambda x: jnp.isinf(x).any(), without_infinity, lax.stop_gradient(rough))
 
 
 def corrected(anchor: Array, correction: Array) -> tuple[Array, Array]:
@@ -398,7 +398,7 @@ def _attempts(X: Array, shares: Array | None) -> ColumnMoments:
     anchor = sample(lambda x, j: x)
     # That many steps take the scale across the whole range of the type.
     start = _Attempt(ColumnMoments(anchor, anchor, jnp.zeros_like(sizes), sizes), jnp.int32(6))
-    return lax.while_loop(lambda s: s.left > 0, attempt, start).columns
+    return while_loop(lambda s: s.left > 0, attempt, start).columns
 
 
 @custom_jvp

@@ -18,6 +18,7 @@ from jax import Array, lax
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import is_traced
 from jaxsvd._base.precision import column_dots, column_norms, real_dtype
+from jaxsvd._base.programs import program
 from jaxsvd._base.random_blocks import random_block
 from jaxsvd._operators.dataflow import Form, form_of_constant, form_of_program, has_loop
 from jaxsvd._operators.protocol import Operator
@@ -152,7 +153,7 @@ def _sample(op: Operator, slack: float | None, seed: int) -> _Sample:
     return _Sample(X, Y[:, :3], defect, jnp.stack([affine, nonlinear]))
 
 
-@functools.partial(jax.jit, static_argnames="claims")
+@program("claims")
 def _test(op: Operator, claims: Claims) -> tuple[Array, Array]:
     """Each failure, and the fault. NaN in the data fails nothing, since it shows by itself."""
     op = lax.stop_gradient(op)

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxsvd._base.inputs import Matrix, as_array, is_host_dense, is_traced, to_numpy
 from jaxsvd._base.precision import adjoint, matmul
+from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree
 from jaxsvd._operators.conversion import to_data
 from jaxsvd._operators.dense import Dense
@@ -86,7 +87,7 @@ class Observed:
         return _with_gaps(self.values.entries(), self.mask.entries()), None
 
 
-@jax.jit
+@program()
 def _with_gaps(values: Array, mask: Array) -> Array:
     return jnp.where(mask != 0, values, jnp.nan)
 
@@ -144,12 +145,12 @@ def _pattern(op: Sparse) -> Sparse:
     return Sparse(_ones(op), op.layouts)
 
 
-@jax.jit
+@program()
 def _ones(op: Sparse) -> tuple[Array, Array]:
     return op.map_entries(lambda x, i, j: jnp.ones_like(x)).values
 
 
-@jax.jit
+@program()
 def _from_dense(X: Array, observed: Array | None) -> Observed:
     known = ~jnp.isnan(X) if observed is None else ~jnp.isnan(X) & observed
     return Observed(Dense(jnp.where(known, X, 0)), Dense(known.astype(X.dtype)))

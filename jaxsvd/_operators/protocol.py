@@ -7,16 +7,17 @@ import abc
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxsvd._base.blocks import Block
+from jaxsvd._base.control import cond
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import as_array, is_sparse
 from jaxsvd._base.precision import adjoint, eps
+from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree
 
 EntryMap = Callable[[Array, Array, Array], Array]
@@ -141,7 +142,7 @@ class Operator(abc.ABC):
             return "Operator(...)"
 
 
-@jax.jit
+@program()
 def _apply(op: Operator, X: Array) -> Array:
     if X.dtype.kind == "c" and op.dtype.kind != "c":
         return lax.complex(_apply(op, X.real), _apply(op, X.imag))
@@ -307,7 +308,7 @@ class _OneSided(Wrapper):
     already: Array
 
     def matmat(self, X: Array) -> Array:
-        return lax.cond(self.already, self.base.matmat, HermitianPart(self.base, None).matmat, X)
+        return cond(self.already, self.base.matmat, HermitianPart(self.base, None).matmat, X)
 
     def rmatmat(self, Y: Array) -> Array:
         return self.matmat(Y)

@@ -19,6 +19,7 @@ from jax.experimental.sparse import BCOO, BCSR
 
 from jaxsvd._base.blocks import take
 from jaxsvd._base.inputs import Matrix, as_array, is_half, is_traced
+from jaxsvd._base.programs import program
 from jaxsvd._base.routes import tuning
 from jaxsvd._operators.sparse import Sparse
 from jaxsvd._operators.sparse_layout import Indices, Layout, pack
@@ -237,7 +238,7 @@ def sort_on_device(rows: Array, columns: Array, shape: tuple[int, int]) -> Patte
     )
 
 
-@functools.partial(jax.jit, static_argnames="shape")
+@program("shape")
 def _sort_in_program(rows: Array, columns: Array, shape: tuple[int, int]) -> Pattern:
     axes = varying_axes(rows, columns)
     on_device = functools.partial(sort_on_device, shape=shape)
@@ -253,7 +254,7 @@ def _sort_in_program(rows: Array, columns: Array, shape: tuple[int, int]) -> Pat
     return lax.platform_dependent(rows, columns, cpu=on_host, default=on_device)
 
 
-@functools.partial(jax.jit, static_argnames="boolean")
+@program("boolean")
 def from_pattern(values: Array, pattern: Pattern, boolean: bool) -> Sparse:
     """Add up the values of repeated positions, and pack."""
     n, d = pattern.row_pointers.size - 1, pattern.column_pointers.size - 1

@@ -6,7 +6,6 @@ CPU about twice as fast as its own CSR kernel. Adding short partial sums also ke
 accurate. All shapes depend on the matrix's shape and its number of entries alone.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -15,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvd._base.blocks import Block, take
+from jaxsvd._base.programs import program
 from jaxsvd._base.routes import tuning
 from jaxsvd._operators.varying import as_varying, varying_axes
 
@@ -71,7 +71,7 @@ def pack(values: Array, columns: Array, pointers: Indices, d: int) -> tuple[Arra
     return values, Layout(columns, *jax.tree.map(jnp.asarray, (rows.owners, levels)))
 
 
-@functools.partial(jax.jit, static_argnames=("width", "d"))
+@program("width", "d")
 def _fill(values: Array, columns: Array, bounds: Array, width: int, d: int) -> tuple[Array, Array]:
     places = bounds[:-1, None] + jnp.arange(width, dtype=jnp.int32)[None, :]
     real = places < bounds[1:, None]

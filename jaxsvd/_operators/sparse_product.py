@@ -17,6 +17,8 @@ from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 
 from jaxsvd._base.blocks import take
+from jaxsvd._base.control import cond
+from jaxsvd._base.programs import program
 from jaxsvd._operators.sparse_layout import Groups, Layout, as_panels, sample, sum_pieces
 from jaxsvd._operators.varying import as_varying, varying_axes
 
@@ -45,7 +47,7 @@ def _sum_pieces_of_short_rows(X: Array, levels: tuple[Groups, ...]) -> Array:
         pieces = (take(X, jnp.minimum(starts + j, len(X) - 1)) for j in range(most))
         return sum(jnp.where((j < counts)[:, None], x, 0) for j, x in enumerate(pieces))  # type: ignore[return-value]
 
-    return lax.cond(counts.max() <= most, gathered, general, X)
+    return cond(counts.max() <= most, gathered, general, X)
 
 
 def _panel_on_cpu(values: Array, layout: Layout, X: Array) -> Array:
@@ -134,7 +136,7 @@ def _batch(operands: Any, axes: Any, *, tree: PyTreeDef) -> tuple[Array, int]:
     return lax.map(member, mapped), 0
 
 
-@functools.partial(jax.jit, static_argnames="tree")
+@program("tree")
 def _eager(*operands: Array, tree: PyTreeDef) -> Array:
     on_cpu, elsewhere = (functools.partial(_kernel, tree=tree, cpu=cpu) for cpu in (True, False))
     return lax.platform_dependent(*operands, cpu=on_cpu, default=elsewhere)

@@ -1,7 +1,6 @@
 """A sparse matrix spread over devices, one band of rows on each."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxsvd._base.inputs import as_array, is_traced
+from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static
 from jaxsvd._operators.protocol import EntryMap, Stored
 from jaxsvd._operators.sparse import Sparse
@@ -124,7 +124,7 @@ def shard_rows(A: SparseMatrix, sharding: NamedSharding) -> RowSharded:
     return RowSharded(bands, put(np.arange(n, dtype=np.int32), axes), mesh, axes)
 
 
-@functools.partial(jax.jit, static_argnames=("boolean", "mesh", "axes"))
+@program("boolean", "mesh", "axes")
 def _pack_bands(
     stacks: tuple[Array, Pattern], values: Array, boolean: bool, mesh: AbstractMesh, axes: Axes
 ) -> Sparse:

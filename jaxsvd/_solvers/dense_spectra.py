@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxsvd._base import lapack
-from jaxsvd._base.control import replace_if
+from jaxsvd._base.control import replace_if, while_loop
 from jaxsvd._base.gram import gram
 from jaxsvd._base.precision import (
     abs2,
@@ -164,7 +164,7 @@ def graded_pairs(
         return _Level(inner(Q, matmul(M, Q)), values, Q, fixed, done)
 
     first = _Level(M, diagonal, jnp.eye(len(M), dtype=M.dtype), fixed, jnp.bool_(False))
-    end = lax.while_loop(lambda last: ~last.done, level, first)
+    end = while_loop(lambda last: ~last.done, level, first)
     # A first-order turn clears what each level's rounding has left between it and the others.
     turn = small_turns(end.rotated, end.values, hermitian=True)[0]
     return end.values, end.vectors + matmul(end.vectors, turn)

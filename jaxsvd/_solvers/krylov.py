@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvd._base.control import select, update_if
+from jaxsvd._base.control import select, update_if, while_loop
 from jaxsvd._base.precision import abs2, matmul, real_dtype
 from jaxsvd._base.random_blocks import drifting_block, reseed
 from jaxsvd._base.routes import members_in_turn
@@ -184,7 +184,7 @@ def _solve(
             space = update_if(state.next.solves_directly, directly, space)
         space, start = update_if(space.blank, start_afresh, (space, state.start))
         shifted = spaces.shifted_product(problem, gram, state.filter, space)
-        space = lax.while_loop(
+        space = while_loop(
             lambda s: (s.size <= k) | ((s.size + b <= m) & (s.steps < state.next.due)),
             functools.partial(spaces.extend, problem, gram, state.filter, shifted),
             space,
@@ -208,7 +208,7 @@ def _solve(
         norm,
         jnp.zeros((3, plan.keep), real),
     )
-    end = lax.while_loop(lambda state: ~state.next.finished, cycle, state)
+    end = while_loop(lambda state: ~state.next.finished, cycle, state)
 
     (values, residuals, noise), V = end.pairs, end.space.basis[:, : plan.keep]
     noise = over_value(plan.rounding * noise[:k], values[:k]) * scale

@@ -19,6 +19,7 @@ from jax import Array, lax
 
 from jaxsvd._base import lapack
 from jaxsvd._base.blocks import Block, map_blocks
+from jaxsvd._base.control import cond
 from jaxsvd._base.precision import (
     abs2,
     adjoint,
@@ -120,9 +121,7 @@ def _product(problem: Problem, gram: Gram | None, X: Array) -> Array:
         return X
     if gram is None:
         return normal_product(op, factor, X)
-    return lax.cond(
-        gram.in_use, lambda: matmul(gram.matrix, X), lambda: normal_product(op, factor, X)
-    )
+    return cond(gram.in_use, lambda: matmul(gram.matrix, X), lambda: normal_product(op, factor, X))
 
 
 def _gram_noise(gram: Gram, V: Array) -> Array:

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsvd._base import lapack
-from jaxsvd._base.control import update_if
+from jaxsvd._base.control import update_if, while_loop
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import (
     abs2,
@@ -97,7 +97,7 @@ def orthonormalize(W: Array, seed: ArrayLike = 1, basis: Array | None = None) ->
         return _Pass(matmul(W, factor), passes + 1, done)
 
     start = _Pass(W, jnp.int32(0), jnp.bool_(False))
-    return lax.while_loop(lambda s: ~s.done & (s.passes < _MAX_PASSES), one_pass, start).W
+    return while_loop(lambda s: ~s.done & (s.passes < _MAX_PASSES), one_pass, start).W
 
 
 @custom_jvp

@@ -17,8 +17,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jaxsvd._base.control import while_loop
 from jaxsvd._base.precision import eps, real_dtype
 from jaxsvd._operators.protocol import Operator
 from jaxsvd._solvers.bidiagonal import Bidiagonalization, advance, start_bidiagonalization
@@ -64,6 +65,4 @@ def quadrature(
     chains = start_bidiagonalization(op, X)
     zeros, ones = jnp.zeros_like(chains.beta), jnp.ones((len(t), X.shape[1]), real)
     state = _State(Bracket(zeros, zeros, jnp.int32(0)), chains, ones, ones)
-    return lax.while_loop(
-        lambda s: (s.bracket.steps == 0) | unfinished(s.bracket), step, state
-    ).bracket
+    return while_loop(lambda s: (s.bracket.steps == 0) | unfinished(s.bracket), step, state).bracket

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvd._base.control import update_if
+from jaxsvd._base.control import update_if, while_loop
 from jaxsvd._base.precision import column_dots, column_norms, reciprocal, times
 
 Linear = Callable[[Array], Array]
@@ -62,7 +62,7 @@ def conjugate_gradients(
     start = _Gradients(
         jnp.zeros_like(B), B, P, energy, jnp.zeros_like(energy), singular, jnp.int32(0)
     )
-    end = lax.while_loop(lambda s: active(s).any() & (s.steps < max_iters), step, start)
+    end = while_loop(lambda s: active(s).any() & (s.steps < max_iters), step, start)
     return end.X, end.singular, end.steps
 
 
@@ -99,7 +99,7 @@ def _conjugate_residuals(K: Linear, B: Array, goal: Array, max_iters: int) -> tu
 
     zeros, zero = jnp.zeros_like(B), jnp.zeros_like(goal)
     start = _Residuals(zeros, B, zeros, zeros, zero, zero, zero, goal > 0, jnp.int32(0))
-    end = lax.while_loop(lambda s: s.active.any() & (s.steps < max_iters), step, start)
+    end = while_loop(lambda s: s.active.any() & (s.steps < max_iters), step, start)
     return end.X, end.null_in_x
 
 

@@ -10,8 +10,9 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxsvd._base.control import while_loop
 from jaxsvd._base.precision import eps, reciprocal
 from jaxsvd._base.stacks import per_matrix, row_gram, trace
 
@@ -45,4 +46,4 @@ def dominant_projector(G: Array, needed: Array | bool = True) -> Array:
 
     total = trace(G)
     start = _State(per_matrix(G, reciprocal(total)), jnp.zeros_like(total), jnp.int32(0))
-    return lax.while_loop(unfinished, square, start).M
+    return while_loop(unfinished, square, start).M

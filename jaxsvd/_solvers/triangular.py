@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvd._base.control import while_loop
 from jaxsvd._base.precision import abs2, eps, matmul, times
 
 # A covariance's rounding moves its factor by a few eps times the inflation: the largest diagonal
@@ -69,5 +70,5 @@ def reveal_rank(R: Array, rounding: Array, priority: Array | None) -> tuple[Fact
     zeros = jnp.zeros_like(R, shape=(d, d))
     eye, waited = zeros + jnp.eye(d, dtype=R.dtype), jnp.zeros_like(R, jnp.int32, shape=(d,))
     start = _Elimination(R.T, eye, lengths(R.T, eye, jnp.ones(d, bool)), zeros, zeros, waited)
-    end = lax.while_loop(lambda state: (state.length > 0).any(), eliminate, start)
+    end = while_loop(lambda state: (state.length > 0).any(), eliminate, start)
     return Factors(end.Wt.T, end.F, jnp.diagonal(end.Wt) != 0), jnp.argsort(end.waited)

@@ -12,6 +12,7 @@ from jaxsvd._base.gram import map_rows
 from jaxsvd._base.inputs import Matrix, as_array, is_sparse, working_dtype
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.origins import Origin, add_point, origin_or_zero, take_origin
+from jaxsvd._base.programs import program
 from jaxsvd._base.routes import tuning
 from jaxsvd._base.stacks import product
 from jaxsvd._operators.centering import subtract
@@ -70,7 +71,7 @@ class AffineMap(NamedTuple):
         return Z if target is None else add_point(Z, target)
 
 
-@jax.jit
+@program()
 def _apply(affine: AffineMap, X: Array | Operator, origin: Origin) -> Array:
     if isinstance(X, Operator):
         return affine.of_offsets(X, origin)

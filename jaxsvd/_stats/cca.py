@@ -8,7 +8,6 @@ analysis" (ICML 2013).
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
@@ -19,6 +18,7 @@ from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, Scalar, Weights, as_nonnegative, is_traced
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import abs2, adjoint, eps, matmul, nan_unless, times
+from jaxsvd._base.programs import program
 from jaxsvd._base.results import Guarded, pytree, warn_if_stalled, warn_unless_converged
 from jaxsvd._base.routes import tuning
 from jaxsvd._base.stacks import real_dot
@@ -100,7 +100,7 @@ def _directions(side: _Side, U: Array, k: int) -> Array:
     return jnp.pad(A, ((0, 0), (0, k - A.shape[1])))
 
 
-@functools.partial(jax.jit, static_argnames="k")
+@program("k")
 def _cca(data: Data, k: int, ridge: Array, settings: Settings) -> CCAResult:
     (x, y), cross, valid = _whiten_both(data, ridge)
     fit = truncated_svd(Dense(cross), min(k, *cross.shape), settings)
@@ -137,7 +137,7 @@ def _isometry(T: Array, settings: Settings, k: int) -> tuple[Array, Array]:
     return matmul(U, adjoint(V)), converged
 
 
-@functools.partial(jax.jit, static_argnames="k")
+@program("k")
 def _cca_loss(data: Data, k: int, ridge: Array, settings: Settings) -> Guarded:
     (x, y), cross, valid = _whiten_both(data, ridge)
     total, converged = _top_sum(cross, settings, k)

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxsvd._base.blocks import Block, map_blocks
+from jaxsvd._base.control import cond
 from jaxsvd._base.gram import Pairs, row_products
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import adjoint, hermitian_part, inner, matmul, times
@@ -185,7 +186,7 @@ def _by_panel_pairs(ops: Sequence[Operator], bases: Arrays, i: int, j: int) -> A
         Z = ops[j].matmat(columns.of(bases[j], axis=1))
 
         def tile(rows: Block) -> Array:
-            return lax.cond(
+            return cond(
                 (rows.start < columns.start + columns.size) | (i != j),
                 lambda: inner(ops[i].matmat(rows.of(bases[i], axis=1)), Z),
                 lambda: jnp.zeros_like(Z, shape=(rows.size, columns.size)),

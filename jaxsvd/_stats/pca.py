@@ -1,7 +1,6 @@
 """Principal component analysis."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jaxsvd._base.frames import Names
 from jaxsvd._base.inputs import Matrix, Weights, check_flag
 from jaxsvd._base.origins import refined, rounded
 from jaxsvd._base.precision import adjoint, column_norms, magnitude, times
+from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static, warn_unless_converged
 from jaxsvd._operators.dense_limit import check_rank
 from jaxsvd._solvers.partial_spectrum import Settings, as_settings
@@ -61,12 +61,12 @@ class PCAResult:
         return AffineMap(None, times(self.components, self.std[..., None, :]), target=mean)(Z, "Z")
 
 
-@jax.jit
+@program()
 def _loadings(components: Array, std: Array) -> Array:
     return adjoint(times(components, inverse_sizes(std)[..., None, :]))
 
 
-@functools.partial(jax.jit, static_argnames=("k", "center", "standardize"))
+@program("k", "center", "standardize")
 def _pca(data: Data, k: int, center: bool, standardize: bool, settings: Settings) -> PCAResult:
     (view,) = moments_of(data, center)
     factors = inverse_sizes(view.std) if standardize else None

@@ -4,15 +4,13 @@ For this and the variants that deflate, see Wegelin, "A survey of partial least 
 methods, with emphasis on the two-block case" (University of Washington, report 371, 2000).
 """
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, Weights, check_flag
 from jaxsvd._base.precision import adjoint, magnitude, reciprocal, times
+from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, warn_unless_converged
 from jaxsvd._base.routes import direct_is_cheaper, tuning
 from jaxsvd._decompose.svd import truncated_svd
@@ -49,7 +47,7 @@ def _cross_covariance(views: list[Moments], factors: list[Array], k: int) -> Ope
     return scale(x.left, columns=x_factors).H @ scale(y.right, columns=y_factors)
 
 
-@functools.partial(jax.jit, static_argnames=("k", "standardize"))
+@program("k", "standardize")
 def _pls(data: Data, k: int, standardize: bool, settings: Settings) -> PLSResult:
     views = moments_of(data, True)
     scales = [v.std if standardize else jnp.full_like(v.std, magnitude(v.std)) for v in views]

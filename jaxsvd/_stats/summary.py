@@ -57,6 +57,7 @@ from jaxsvd._base.precision import (
     safe_sqrt,
     times,
 )
+from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static
 from jaxsvd._operators.centering import ColumnMoments, column_moments, reach, screen_rows, to_shares
 from jaxsvd._operators.dense import Dense
@@ -138,7 +139,7 @@ def _columns_of_views(summary: Summary) -> list[slice]:
     return [slice(*ends) for ends in itertools.pairwise(edges)]
 
 
-@jax.jit
+@program()
 def _reordered(s: Summary, order: Array) -> Summary:
     bordered = jnp.pad(order + 1, (1, 0))
     return dataclasses.replace(
@@ -192,7 +193,7 @@ def _scatter_drift(s: Summary) -> tuple[Array, Array]:
     return times(s._drift[1:, 1:], inverse) - times(adjoint(shift) * shift, growth), growth
 
 
-@jax.jit
+@program()
 def _covariance(s: Summary) -> Array:
     (drift, growth), scales = _scatter_drift(s), _drift_scales(s._root, s._mean)
     scatter = gram(s._root) + times(times(drift, scales), scales[:, None])
@@ -286,7 +287,7 @@ def _bordered_scatter_jvp(primals: tuple[_Rows], tangents: tuple[_Rows]) -> tupl
     return scatter, half + adjoint(half)
 
 
-@jax.jit
+@program()
 def _of_batch(views: list[Array], origins: list[Origin], weights: Array | None) -> Summary:
     dtype = origins[0].terms.dtype
     origin = Origin(*(jnp.concatenate(parts, axis=-1) for parts in zip(*origins, strict=True)))
@@ -316,7 +317,7 @@ def _moved_drift(parts: tuple[Array, Array, Array]) -> Array:
     return drift
 
 
-@jax.jit
+@program()
 def _merge(first: Summary, second: Summary) -> Summary:
     # The mean moves from the heavier part's, by a step that is small beside the spread.
     swap = second.total_weight > first.total_weight

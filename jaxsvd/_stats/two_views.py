@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, TypeVar
 
-import jax
 from jax import Array
 
 from jaxsvd._base.entry import entry_point
@@ -18,6 +17,7 @@ from jaxsvd._base.inputs import (
 )
 from jaxsvd._base.origins import Origin, refined, rounded
 from jaxsvd._base.precision import adjoint, column_dots, nan_unless, times
+from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static
 from jaxsvd._operators.centering import screen_rows
 from jaxsvd._operators.dense import Dense
@@ -87,7 +87,7 @@ class TwoViewFit:
         return _pearson(maps, (X, Y), (x_origin, y_origin), weights)
 
 
-@jax.jit
+@program()
 def _pearson(
     maps: tuple[AffineMap, AffineMap],
     views: tuple[Array | Operator, Array | Operator],

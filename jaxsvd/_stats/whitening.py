@@ -5,10 +5,8 @@ Statistician 72 (2018).
 """
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -25,6 +23,7 @@ from jaxsvd._base.precision import (
     nan_unless,
     times,
 )
+from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static, warn_unless_converged
 from jaxsvd._base.routes import tuning
 from jaxsvd._decompose.graded_svd import graded_polar, graded_svd, principal_rows, row_polar
@@ -110,7 +109,7 @@ def _is_narrow(view: Moments) -> bool:
     return d <= sizes.direct_side or (is_dense(view) and d <= min(n, sizes.whitening_dense_columns))
 
 
-@functools.partial(jax.jit, static_argnames=("method", "k", "center"))
+@program("method", "k", "center")
 def _whitening(
     data: Data, method: str, k: int | None, ridge: Array, center: bool, settings: Settings
 ) -> WhiteningResult:

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._base.blocks import take
-from jaxsvd._base.control import replace_if
+from jaxsvd._base.control import replace_if, while_loop
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, as_key, check_flag
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import magnitude, reciprocal, times
+from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, warn_unless_converged
 from jaxsvd._operators.dense_limit import check_rank
 from jaxsvd._operators.protocol import Operator, Stored
@@ -98,11 +99,11 @@ def _block_numbers(op: Stored, present: Array) -> Array:
         roots = forest.parents
         hooked = roots.at[roots].max(_largest_neighbours(op, roots[:n], roots[n:]))
         changed = (hooked != roots).any()
-        flat = lax.while_loop(lambda s: s.changed, jump, _Forest(hooked, changed))
+        flat = while_loop(lambda s: s.changed, jump, _Forest(hooked, changed))
         return _Forest(flat.parents, changed)
 
     nodes = jnp.arange(present.size, dtype=jnp.int32)
-    roots = lax.while_loop(lambda s: s.changed, merge, _Forest(nodes, jnp.bool_(True))).parents
+    roots = while_loop(lambda s: s.changed, merge, _Forest(nodes, jnp.bool_(True))).parents
     sizes = jnp.zeros_like(nodes).at[roots].add(present.astype(jnp.int32))
     numbers = jnp.zeros_like(nodes).at[jnp.argsort(-sizes)].set(nodes)
     return jnp.where(present, numbers[roots], 0)
@@ -147,10 +148,10 @@ def _embed_resolved(
         next_tol = jnp.where(crowded, jnp.maximum(distances[-1] / 2, floor), tol)
         return _Attempt(embedding, negative, blocks, tol, next_tol)
 
-    blank, negative = jax.tree.map(jnp.zeros_like, embed.eval_shape(op, k, settings))
+    blank, negative = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: embed(op, k, settings)))
     blocks, tol = jnp.zeros(sum(op.shape), jnp.int32), jnp.asarray(settings.tol)
     start = _Attempt(blank, negative, blocks, tol + jnp.inf, tol)
-    return lax.while_loop(lambda s: s.next_tol < s.tol, attempt, start)
+    return while_loop(lambda s: s.next_tol < s.tol, attempt, start)
 
 
 @_embed_resolved.defjvp
@@ -171,7 +172,7 @@ def _embed_resolved_jvp(
     return jax.jvp(last_attempt, (op,), tangents[:1])
 
 
-@functools.partial(jax.jit, static_argnames=("num_clusters", "k", "normalize"))
+@program("num_clusters", "k", "normalize")
 def _cocluster(
     op: Operator,
     num_clusters: int,

@@ -4,9 +4,6 @@ It is that of Dhillon, "Co-clustering documents and words using bipartite spectr
 partitioning" (KDD 2001).
 """
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,6 +11,7 @@ from jaxsvd._base.control import replace_if
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, is_traced
 from jaxsvd._base.precision import eps, magnitude, nan_unless, times
+from jaxsvd._base.programs import program
 from jaxsvd._base.results import Unpacks, pytree, warn_unless_converged
 from jaxsvd._decompose.svd import truncated_svd
 from jaxsvd._operators.conversion import to_data
@@ -83,7 +81,7 @@ def _negative_entries(op: Stored) -> Array:
     return replace_if(jnp.minimum(op.todense(), 0).sum() != 0, count, jnp.int32(0))
 
 
-@functools.partial(jax.jit, static_argnames="k")
+@program("k")
 def embed(op: Operator, k: int, settings: Settings) -> tuple[CoembedResult, Array]:
     """`coembed` of checked input, and the number of negative entries."""
     n, d = op.shape

@@ -5,7 +5,6 @@ import functools
 import math
 from typing import NamedTuple, NoReturn, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -43,6 +42,7 @@ from jaxsvd._base.precision import (
     reciprocal,
     times,
 )
+from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static, warn_unless_converged
 from jaxsvd._base.routes import tuning
 from jaxsvd._decompose.svd import truncated_svd
@@ -173,20 +173,20 @@ def _plus_mean(fit: ImputeResult, Z: Array) -> Array:
     return add_point(Z, fit._mean_terms.astype(Z.dtype)) + blank[None, :]
 
 
-@jax.jit
+@program()
 def _filled(fit: ImputeResult) -> Array:
     scores = nan_unless(fit._informed, times(fit.U, fit.S))
     return fill(_plus_mean(fit, matmul(scores, fit.Vh)), fit._known, fit._positions)
 
 
-@jax.jit
+@program()
 def _predict(fit: ImputeResult, rows: Array, cols: Array) -> Array:
     rows, cols = jnp.broadcast_arrays(rows, cols)
     terms = times(jnp.take(fit.U, rows, axis=0), fit.S) * jnp.take(fit.Vh.T, cols, axis=0)
     return nan_unless(jnp.take(fit._informed, rows), terms.sum(axis=-1) + jnp.take(fit.mean, cols))
 
 
-@jax.jit
+@program()
 def _transform(fit: ImputeResult, data: Observed, origin: Origin, given: Observed) -> Array:
     dtype = working_dtype(fit.Vh.dtype, data.values.dtype)
     data, scale, unknown = data.astype(dtype), magnitude(fit.S), jnp.isnan(fit.mean)
@@ -234,7 +234,7 @@ class _Options(NamedTuple):
     max_iters: Scalar
 
 
-@functools.partial(jax.jit, static_argnames=("k", "center"))
+@program("k", "center")
 def _impute(
     data: Observed,
     origin: Origin,

@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvd._base.blocks import take
+from jaxsvd._base.control import cond, while_loop
 from jaxsvd._base.precision import reciprocal
 from jaxsvd._base.random_blocks import reseed
 from jaxsvd._operators.protocol import Stored
@@ -75,12 +76,12 @@ def _refine(graphs: tuple[Stored, Stored], colours: Colours) -> tuple[Colours, A
     def burst(state: _Refinement) -> _Refinement:
         # Counting the classes takes a sort, so it is done after 2, 4, 8, ... more rounds.
         goal = 2 * state.rounds + 2
-        state = lax.while_loop(lambda s: s.alike & (s.rounds < goal), recolour, state)
+        state = while_loop(lambda s: s.alike & (s.rounds < goal), recolour, state)
         classes = 1 + jnp.sum(jnp.diff(jnp.sort(state.colours[0])) != 0, dtype=jnp.int32)
         return state._replace(classes=classes, split=classes > state.classes)
 
     start = _Refinement(colours, jnp.bool_(True), jnp.int32(0), jnp.bool_(True), jnp.int32(0))
-    end = lax.while_loop(lambda s: s.alike & s.split, burst, start)
+    end = while_loop(lambda s: s.alike & s.split, burst, start)
     return end.colours, end.alike
 
 
@@ -94,7 +95,7 @@ def _search(A: Stored, B: Stored) -> tuple[Array, Array]:
         names = reseed(np.uint32(1), nodes)
         wrong = _recolour(A, names) != _recolour(B, names[inverse(p)])[p]
         advanced = _Search((a, b), p, wrong, jnp.int32(0), alike, state.steps)
-        return lax.cond(alike, lambda: advanced, lambda: state._replace(partner=state.partner + 1))
+        return cond(alike, lambda: advanced, lambda: state._replace(partner=state.partner + 1))
 
     def pin(state: _Search) -> _Search:
         (a, b), node = state.colours, jnp.argmax(state.wrong)
@@ -111,7 +112,7 @@ def _search(A: Stored, B: Stored) -> tuple[Array, Array]:
 
     blank = jnp.zeros(nodes.size, jnp.uint32)
     start = _Search((blank, blank), nodes, blank == 0, jnp.int32(0), jnp.bool_(True), jnp.int32(0))
-    end = lax.while_loop(unfinished, pin, start)
+    end = while_loop(unfinished, pin, start)
     return end.permutation, ~end.wrong.any()
 
 
@@ -131,4 +132,4 @@ def find_isomorphism(A: Stored, B: Stored) -> Isomorphism:
         return Isomorphism(*_search(_coarsen(A, level), _coarsen(B, level)), level)
 
     start = Isomorphism(jnp.arange(A.shape[0], dtype=jnp.int32), jnp.bool_(False), jnp.int32(-1))
-    return lax.while_loop(lambda s: ~s.found & (s.level < 2), attempt, start)
+    return while_loop(lambda s: ~s.found & (s.level < 2), attempt, start)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvd._base.control import while_loop
 from jaxsvd._base.precision import inner, matmul, reciprocal, times
 from jaxsvd._base.routes import tuning
 
@@ -77,7 +78,7 @@ def _lloyd(Z: Array, weights: Array, centres: Array, tol: float) -> _Lloyd:
         return _Lloyd(centres, inertia, inertia >= (1 - tol) * state.inertia, state.num_iters + 1)
 
     start = _Lloyd(centres, jnp.array(jnp.inf, Z.dtype), jnp.bool_(False), jnp.int32(0))
-    return lax.while_loop(lambda s: ~s.converged & (s.num_iters < _MAX_ITERS), step, start)
+    return while_loop(lambda s: ~s.converged & (s.num_iters < _MAX_ITERS), step, start)
 
 
 def _coreset(Z: Array, weights: Array, centres: Array, uniforms: Array) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxsvd._base.control import while_loop
 from jaxsvd._base.precision import eps, matmul
 from jaxsvd._operators.protocol import Stored
 from jaxsvd._structure.assignment import assign, assign_nearest, inverse
@@ -86,7 +87,7 @@ def _frank_wolfe(A: Array, B: Array, p: Array, limits: Limits) -> Refined:
     half = (G + centre) / 2
     value = (picked(half, p) + half.sum() / n) / 2
     start = _Relaxed(half, value, p, picked(G, p), jnp.bool_(False), jnp.int32(0))
-    end = lax.while_loop(lambda s: ~s.converged & (s.num_iters < limits.max_iters), step, start)
+    end = while_loop(lambda s: ~s.converged & (s.num_iters < limits.max_iters), step, start)
     return Refined(end.best, end.converged, end.num_iters)
 
 
@@ -118,7 +119,7 @@ def _swap(A: Array, B: Array, p: Array) -> Array:
         q, _ = lax.scan(exchange, p, pairs)
         return _Sweep(q, (q != p).any())
 
-    return lax.while_loop(lambda s: s.changed, sweep, _Sweep(p, jnp.bool_(True))).permutation
+    return while_loop(lambda s: s.changed, sweep, _Sweep(p, jnp.bool_(True))).permutation
 
 
 def refine_dense(A: Array, B: Array, p: Array, limits: Limits) -> Refined:
@@ -152,5 +153,5 @@ def refine_in_blocks(A: Stored, B: Stored, p: Array, limits: Limits) -> Refined:
         return (state.stalls < _PATIENCE) & (state.num_iters < limits.max_iters)
 
     start = _Projected(p, p, jnp.array(-jnp.inf, A.dtype), jnp.int32(0), jnp.int32(0))
-    end = lax.while_loop(unfinished, step, start)
+    end = while_loop(unfinished, step, start)
     return Refined(end.best, end.stalls >= _PATIENCE, end.num_iters)

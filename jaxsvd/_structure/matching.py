@@ -5,10 +5,8 @@ matching problems" (IEEE TPAMI 10, 1988), and GRAMPA, of Fan, Mao, Wu and Xu, "S
 matching and regularized quadratic relaxations I" (arXiv 1907.08880).
 """
 
-import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -29,6 +27,7 @@ from jaxsvd._base.inputs import (
     working_dtype,
 )
 from jaxsvd._base.precision import magnitude, matmul, nan_unless, times
+from jaxsvd._base.programs import program
 from jaxsvd._base.random_blocks import random_block
 from jaxsvd._base.results import pytree, warn_unless_converged
 from jaxsvd._decompose.eigsh import eigen_decomposition
@@ -161,7 +160,7 @@ def _inspect(op: Stored) -> tuple[Stored, Array, Array]:
     return op, finite, jnp.linalg.norm(forward - backward) > 1e-5 * jnp.linalg.norm(forward)
 
 
-@functools.partial(jax.jit, static_argnames="options")
+@program("options")
 def _match(
     A: Stored, B: Stored, options: _Options, init: Array | None, limits: Limits
 ) -> tuple[MatchResult, Array]:

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxsvd._base.blocks import take
-from jaxsvd._base.control import select
+from jaxsvd._base.control import select, while_loop
 from jaxsvd._base.precision import reciprocal, times
 from jaxsvd._base.random_blocks import reseed
 from jaxsvd._operators.observed import Observed
@@ -78,5 +78,5 @@ def choose_shrinkage(data: Observed, Z: Completion, top: Array) -> tuple[Array, 
     def promising(state: _Search) -> Array:
         return state.last.place < jnp.minimum(grid.size - 1, state.last_hope + 2)
 
-    best = lax.while_loop(promising, lower, _Search(means_alone, means_alone, jnp.int32(0))).best
+    best = while_loop(promising, lower, _Search(means_alone, means_alone, jnp.int32(0))).best
     return grid[best.place], best.Z

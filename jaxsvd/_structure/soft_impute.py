@@ -25,7 +25,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsvd._base import lapack
-from jaxsvd._base.control import select, update_if
+from jaxsvd._base.control import select, update_if, while_loop
 from jaxsvd._base.precision import abs2, adjoint, eps, inner, matmul, reciprocal, times
 from jaxsvd._base.routes import members_in_turn, tuning
 from jaxsvd._base.stacks import real_dot, squared_norm
@@ -209,7 +209,7 @@ def _gradient_steps(
         stalled=no,
         steps=jnp.int32(0),
     )
-    return lax.while_loop(lambda s: ~s.stalled & (s.steps < run.max_steps), step, start)
+    return while_loop(lambda s: ~s.stalled & (s.steps < run.max_steps), step, start)
 
 
 def _admit(data: Observed, Z: Completion, level: Array) -> tuple[Completion, Array]:
@@ -328,4 +328,4 @@ def _minimize(
         converged=jnp.bool_(False),
         num_iters=jnp.int32(0),
     )
-    return lax.while_loop(lambda s: ~s.converged & (s.num_iters < max_iters), iterate, start)
+    return while_loop(lambda s: ~s.converged & (s.num_iters < max_iters), iterate, start)

@@ -1,0 +1,15 @@
+"""Lengths to which host data is padded, so that nearby sizes share a compiled program."""
+
+# Padding of this many entries costs less than a call's fixed overhead.
+_FREE_ENTRIES = 2**12
+
+
+def padded_length(count: int, width: int = 1) -> int:
+    """The length that serves ``count`` items of ``width`` entries each.
+
+    There are 16 lengths in an octave, so large data grows by at most 6%. Small data has fewer.
+    """
+    octave = 1 << max(count - 1, 1).bit_length()
+    free = 1 << (max(_FREE_ENTRIES // max(width, 1), 1).bit_length() - 1)
+    step = max(octave // 32, min(octave, free))
+    return -(-max(count, 1) // step) * step
