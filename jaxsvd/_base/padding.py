@@ -1,5 +1,9 @@
 """Lengths to which host data is padded, so that nearby sizes share a compiled program."""
 
+import jax
+import numpy as np
+from jax import Array
+
 # Padding of this many entries costs less than a call's fixed overhead.
 _FREE_ENTRIES = 2**12
 
@@ -13,3 +17,12 @@ def padded_length(count: int, width: int = 1) -> int:
     free = 1 << (max(_FREE_ENTRIES // max(width, 1), 1).bit_length() - 1)
     step = max(octave // 32, min(octave, free))
     return -(-max(count, 1) // step) * step
+
+
+def first_rows(A: Array, n: int) -> Array:
+    """``A[:n]``. Slicing a concrete array on its device would compile a program for every n."""
+    if len(A) == n:
+        return A
+    if isinstance(A, jax.core.Tracer) or len(A.devices()) > 1:
+        return A[:n]
+    return jax.device_put(np.asarray(A)[:n], A.sharding if A.committed else None)
