@@ -18,6 +18,7 @@ from jax.experimental.sparse import BCSR, JAXSparse
 from jax.typing import DTypeLike
 
 from jaxsvd._base.frames import column_names, columns_by_type, is_frame, listed, select_columns
+from jaxsvd._base.padding import padded_length
 from jaxsvd._base.precision import real_dtype
 
 Matrix = Any
@@ -49,6 +50,21 @@ def with_row_slices(A: Matrix) -> Matrix:
     return A.to_bcoo() if isinstance(A, BCSR) else A
 
 
+def as_compressed(A: scipy.sparse.sparray) -> scipy.sparse.csr_array | scipy.sparse.csc_array:
+    """CSR or CSC with every stored zero, and with duplicates added as ``todense`` adds them."""
+    if A.format == "dia":
+        # SciPy drops the zeros of a diagonal, so it is given the entries' numbers instead.
+        numbers = np.arange(1, A.data.size + 1).reshape(A.data.shape)
+        places = scipy.sparse.dia_array((numbers, A.offsets), A.shape).tocsr()
+        values = A.data.ravel()[places.data - 1]
+        A = scipy.sparse.csr_array((values, places.indices, places.indptr), A.shape)
+    A = A if A.format == "csc" else A.tocsr()
+    if not A.has_canonical_format:
+        A = A.copy()
+        A.sum_duplicates()
+    return A
+
+
 def working_dtype(*dtypes: DTypeLike) -> np.dtype:
     """The float or complex type, of at least 32 bits, in which these types are combined."""
     return jax.dtypes.canonicalize_dtype(_combined(*dtypes))  # type: ignore[arg-type]
@@ -66,10 +82,11 @@ def is_half(dtype: np.dtype) -> bool:
     return dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating)
 
 
-def as_array(A: Matrix, name: str, *, keep_half: bool = False) -> Array:
+def as_array(A: Matrix, name: str, *, keep_half: bool = False, rows: int | None = None) -> Array:
     """Dense input of any shape as a JAX array of its `working_dtype`.
 
-    With ``keep_half``, float16 and bfloat16 keep their type.
+    With ``keep_half``, float16 and bfloat16 keep their type. With ``rows``, from `padded_rows`,
+    host data gets rows of zeros up to that length.
     """
     if not isinstance(A, jax.Array):
         A = jnp.asarray(A) if isinstance(A, list | tuple) and is_traced(A) else to_numpy(A, name)
@@ -77,7 +94,7 @@ def as_array(A: Matrix, name: str, *, keep_half: bool = False) -> Array:
     dtype = given if keep_half and is_half(given) else working_dtype(given)
     if isinstance(A, jax.Array):
         return A if given == dtype else A.astype(dtype)
-    return _to_device(A, dtype, name)
+    return _to_device(A, dtype, name, rows)
 
 
 def _check_numeric(dtype: np.dtype, name: str) -> None:
@@ -118,13 +135,64 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
-def _to_device(A: np.ndarray, dtype: np.dtype, name: str) -> Array:
+class Padding(NamedTuple):
+    """How many rows some host data has, and how many it is given."""
+
+    count: int
+    rows: int
+
+
+def padded_rows(*views: Matrix, weights: Weights = None) -> Padding | None:
+    """The padding for matrices or stacks with the same rows, if all of them are host data.
+
+    Pass its ``rows`` to `take_origin` or `as_array`, and itself to `as_weights`. Input of a wrong
+    shape gets None, so that its error shows the shape as it was given.
+    """
+    on_host = all(is_host_dense(A) or scipy.sparse.issparse(A) for A in views)
+    if not on_host or not is_on_host(weights):
+        return None
+    try:
+        shapes = [tuple(np.shape(A)) for A in views]
+    except (TypeError, ValueError):
+        return None
+    if any(len(shape) < 2 or 0 in shape or shape[-2] != shapes[0][-2] for shape in shapes):
+        return None
+    count = shapes[0][-2]
+    return Padding(count, padded_length(count, sum(map(math.prod, shapes)) // count))
+
+
+def padded_empty(
+    shape: tuple[int, ...], dtype: np.dtype, rows: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """`aligned_empty` with rows of zeros up to ``rows``, and its part that is yet to be filled."""
+    if rows is None:
+        return (whole := aligned_empty(shape, dtype)), whole
+    whole = aligned_empty((*shape[:-2], rows, shape[-1]), dtype)
+    whole[..., shape[-2] :, :] = 0
+    return whole, whole[..., : shape[-2], :]
+
+
+def with_empty_rows(A: scipy.sparse.sparray, rows: int) -> scipy.sparse.sparray:
+    """A SciPy matrix of that many rows, which shares A's entries where the format allows."""
+    shape = rows, A.shape[1]
+    A = as_compressed(A)
+    if A.format == "csc":
+        padded = scipy.sparse.csc_array((A.data, A.indices, A.indptr), shape)
+    else:
+        pointers = np.pad(A.indptr, (0, rows - A.shape[0]), "edge")
+        padded = scipy.sparse.csr_array((A.data, A.indices, pointers), shape)
+    # This spares SciPy a test that reads every index.
+    padded.has_canonical_format = True
+    return padded
+
+
+def _to_device(A: np.ndarray, dtype: np.dtype, name: str, rows: int | None = None) -> Array:
     """Convert in NumPy, because JAX would first wrap int64 around to int32."""
-    out = aligned_empty(A.shape, dtype)
+    whole, out = padded_empty(A.shape, dtype, rows)
     with refusing_overflow(A, out, name):
         out[...] = A
     check_not_vanished([A], dtype, name)
-    return jax.device_put(out)
+    return jax.device_put(whole)
 
 
 @contextlib.contextmanager
@@ -370,11 +438,22 @@ def broadcasts_to(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
     return len(shape) <= len(whole) and all(size in (1, full) for size, full in sizes)
 
 
-def as_weights(weights: Weights, shape: tuple[int, ...], dtype: DTypeLike) -> Array | None:
+def as_weights(
+    weights: Weights, shape: tuple[int, ...], dtype: DTypeLike, padding: Padding | None = None
+) -> Array | None:
     """Real, non-negative row weights that broadcast to ``shape``, whose last axis is the rows.
 
-    A traced negative weight cannot raise, so it becomes NaN.
+    A traced negative weight cannot raise, so it becomes NaN. With ``padding``, the added rows get
+    weight 0, and the others 1 if there are no weights.
     """
+    if padding is not None:
+        count, real = padding.count, real_dtype(dtype)
+        given = as_weights(weights, (*shape[:-1], count), real)
+        column = (np.ones(count, real) if given is None else np.asarray(given))[..., None]
+        whole, out = padded_empty(column.shape, real, padding.rows)
+        out[...] = column
+        with jax.core.eval_context():
+            return jax.device_put(whole[..., 0])
     if weights is None:
         return None
     with jax.ensure_compile_time_eval():

@@ -23,14 +23,16 @@ from jaxsvd._base.inputs import (
     Columns,
     Matrix,
     Weights,
-    aligned_empty,
+    as_array,
     broadcasts_to,
     check_not_vanished,
     is_host_dense,
     is_on_host,
+    padded_empty,
     refusing_overflow,
     to_numpy,
     typed_columns,
+    with_empty_rows,
     working_dtype,
 )
 from jaxsvd._base.precision import eps, matmul, real_dtype, times
@@ -152,6 +154,7 @@ def take_origin(
     near: Array | None = None,
     observed: AnyArray | None = None,
     stored_only: bool = False,
+    rows: int | None = None,
 ) -> tuple[Matrix, Origin | None]:
     """Host data less an origin, and that origin if there is one; other input as it is.
 
@@ -165,6 +168,8 @@ def take_origin(
         near: The terms of a fit's mean, to be the origin. Otherwise it is a typical row.
         observed: A dense X's entries that count, like ``weights``. NaN never counts.
         stored_only: Whether the entries that a sparse X does not store are missing, not zero.
+        rows: From `padded_rows`. The data gets rows of zeros up to this length, in the same copy.
+            ``weights`` and ``observed`` are still those of the given rows.
     """
     if issparse(X) and X.ndim == 2:
         parts = [Columns(slice(None), X)]
@@ -174,19 +179,31 @@ def take_origin(
         return X, None
     dtype = working_dtype(np.result_type(*(A.dtype for _, A in parts)))
     first = parts[0][1]
+
+    def padded(A: Matrix) -> Matrix:
+        if rows is None:
+            return A
+        if issparse(A):
+            return with_empty_rows(A, rows)
+        return as_array(A, name, keep_half=True, rows=rows)
+
     if not first.ndim or 0 in first.shape or not any(_is_wider(A.dtype, dtype) for _, A in parts):
-        return first if len(parts) == 1 else X, None
+        return padded(first if len(parts) == 1 else X), None
     mass = _mass(weights, observed, first.shape[:-1])
     if issparse(X):
-        return _from_sparse(X, dtype, mass, center, near, stored_only)
+        A, origin = _from_sparse(X, dtype, mass, center, near, stored_only)
+        return padded(A), origin
 
     check_not_vanished([A for _, A in parts], dtype, name)
     shape = *first.shape[:-1], sum(A.shape[-1] for _, A in parts)
     if near is not None and near.shape[-1] != shape[-1]:
         return X, None
     if center and not (is_on_host(mass) and is_on_host(near)):
-        return _on_device(parts, shape, dtype, mass, near)
-    return _on_host(parts, shape, dtype, name, mass, center, near)
+        A, origin = _on_device(parts, shape, dtype, mass, near)
+        if rows is not None:
+            A = jnp.pad(A, [(0, 0)] * (A.ndim - 2) + [(0, rows - shape[-2]), (0, 0)])
+        return A, origin
+    return _on_host(parts, shape, dtype, name, mass, center, near, rows)
 
 
 def _is_wider(given: np.dtype, dtype: np.dtype) -> bool:
@@ -310,8 +327,9 @@ def _on_host(
     mass: Any,
     center: bool,
     near: Array | None,
+    length: int | None,
 ) -> tuple[Array, Origin]:
-    out = aligned_empty(shape, dtype)
+    whole, out = padded_empty(shape, dtype, length)
     rows, origin = np.atleast_2d(out), _zero_on_host(shape[:-2], shape[-1], dtype)
     known = is_on_host(mass) and is_on_host(near)
     wanted = _point_on_host(near, shape) if near is not None and known else None
@@ -331,7 +349,7 @@ def _on_host(
             _subtract(A, row, target)
         if target is not rows:
             rows[..., columns] = target
-    return jax.device_put(out), origin
+    return jax.device_put(whole), origin
 
 
 def _on_device(

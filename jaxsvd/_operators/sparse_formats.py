@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.experimental.sparse import BCOO, BCSR
 
 from jaxsvd._base.blocks import take
-from jaxsvd._base.inputs import Matrix, as_array, is_half, is_traced
+from jaxsvd._base.inputs import Matrix, as_array, as_compressed, is_half, is_traced
 from jaxsvd._base.programs import program
 from jaxsvd._base.routes import tuning
 from jaxsvd._operators.sparse import Sparse
@@ -53,7 +53,7 @@ def from_sparse(A: Matrix, name: str) -> Sparse:
 def _checked(A: SparseMatrix, name: str) -> tuple[Matrix, int]:
     """A JAX matrix or a canonical SciPy one, and how many entries it stores."""
     if scipy.sparse.issparse(A):
-        A = _canonical(A)
+        A = as_compressed(A)
     elif not isinstance(A, BCOO | BCSR):
         raise TypeError(f"{name} must be a BCOO or BCSR matrix, got {type(A).__name__}")
     size = math.prod(_entries_shape(A)) if isinstance(A, BCOO) else A.data.size
@@ -145,24 +145,9 @@ def _to_csr(
     values: np.ndarray, rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]
 ) -> scipy.sparse.csr_array:
     if (rows[1:] < rows[:-1]).any():
-        return _canonical(scipy.sparse.coo_array((values, (rows, columns)), shape))
+        return as_compressed(scipy.sparse.coo_array((values, (rows, columns)), shape))
     pointers = np.searchsorted(rows, np.arange(shape[0] + 1, dtype=np.int32)).astype(np.int32)
-    return _canonical(scipy.sparse.csr_array((values, columns, pointers), shape))
-
-
-def _canonical(A: scipy.sparse.sparray) -> Compressed:
-    """CSR or CSC with every stored zero, and with duplicates added as ``todense`` adds them."""
-    if A.format == "dia":
-        # SciPy drops the zeros of a diagonal, so it is given the entries' numbers instead.
-        numbers = np.arange(1, A.data.size + 1).reshape(A.data.shape)
-        places = scipy.sparse.dia_array((numbers, A.offsets), A.shape).tocsr()
-        values = A.data.ravel()[places.data - 1]
-        A = scipy.sparse.csr_array((values, places.indices, places.indptr), A.shape)
-    A = A if A.format == "csc" else A.tocsr()
-    if not A.has_canonical_format:
-        A = A.copy()
-        A.sum_duplicates()
-    return A
+    return as_compressed(scipy.sparse.csr_array((values, columns, pointers), shape))
 
 
 def _padded(x: np.ndarray, size: int) -> np.ndarray:

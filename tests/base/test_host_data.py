@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 from jaxsvd._base.frames import column_names, match_columns
-from jaxsvd._base.inputs import as_array
+from jaxsvd._base.inputs import as_array, as_weights, padded_rows
 from jaxsvd._base.origins import take_origin
 from tests.matrices import assert_close, gaussian
 
@@ -121,3 +121,24 @@ def test_a_container_is_refused_without_being_read():
 
     with pytest.raises(TypeError, match=r"got Annotated; .*\.X"):
         as_array(Annotated(), "X")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [np.asarray, np.ndarray.tolist, pd.DataFrame, scipy.sparse.csc_array, scipy.sparse.coo_array],
+)
+@pytest.mark.parametrize("X", [STEPS + 1.8e9, STEPS.astype(np.float32)])
+def test_padding_adds_rows_of_zeros_without_weight(form, X):
+    count, rows = padding = padded_rows(form(X))
+    assert count == len(X) < rows == padded_rows(X[:-1]).rows
+    plain, padded = (dense(take_origin(form(X), "X", rows=n)[0]) for n in (None, rows))
+    assert_close(padded, np.pad(plain, ((0, rows - count), (0, 0))), 0)
+    for given, weight in (None, 1), ([2] * count, 2):
+        weights = as_weights(given, (rows,), np.float32, padding)
+        assert_close(weights, weight * (np.arange(rows) < count), 0)
+
+
+def test_only_host_data_of_one_length_is_padded():
+    assert padded_rows(np.stack([STEPS, STEPS]), STEPS).count == len(STEPS)
+    for other in jax.numpy.asarray(STEPS), STEPS[1:], STEPS[0], [[1], [1, 2]]:
+        assert padded_rows(STEPS, other) is None
