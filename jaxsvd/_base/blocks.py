@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsvd._base.control import scan
+
 T = TypeVar("T")
 
 
@@ -62,7 +64,7 @@ def _fold(
         return jax.tree.map(lambda x, y: update(block(number), x, y), total, part(number)), None
 
     numbers = jnp.arange(-(-length // size), dtype=jnp.int32)
-    return lax.scan(step, jax.tree.map(empty, part.eval_shape(numbers[0])), numbers)[0]
+    return scan(step, jax.tree.map(empty, part.eval_shape(numbers[0])), numbers)[0]
 
 
 def map_blocks(f: Callable[[Block], T], length: int, size: int | None, axis: int = 0) -> T:

@@ -1,4 +1,8 @@
-"""Loops and branches. They stay branches under ``vmap``, and pass on what `rare` has to report."""
+"""Loops and branches, to be used in place of those of ``lax``.
+
+They work inside ``shard_map``, where a state that starts from constants must be cast to the type
+that it comes to have. They stay branches under ``vmap``, and pass on what `rare` has to report.
+"""
 
 import functools
 import math
@@ -8,8 +12,10 @@ from typing import Any, Literal, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxsvd._base.rare import Report, current_report, reporting
+from jaxsvd._base.varying import agreeing
 
 T = TypeVar("T")
 
@@ -41,17 +47,55 @@ def _reported(report: Report, f: Callable[..., T]) -> Callable[..., tuple[Any, T
     return run
 
 
+def _while_loop(going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+    def trace(alike: Callable[[Any], Any]) -> T:
+        return lax.while_loop(lambda x: alike(going(x)), lambda x: alike(step(x)), alike(state))
+
+    return agreeing(trace, state)
+
+
 def while_loop(going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
     """``lax.while_loop``, which also stops once a branch that was left out is needed."""
     report = current_report()
     if report is None:
-        return lax.while_loop(going, step, state)
+        return _while_loop(going, step, state)
     report.missed, state = lax.while_loop(
         lambda both: (both[0] == 0) & going(both[1]),
         lambda both: _reported(report, step)(*both),
         (report.missed, state),
     )
     return state
+
+
+def fori_loop(start: ArrayLike, stop: ArrayLike, step: Callable[[Array, T], T], state: T) -> T:
+    """``lax.fori_loop``."""
+
+    def trace(alike: Callable[[Any], Any]) -> T:
+        return lax.fori_loop(start, stop, lambda i, x: alike(step(i, x)), alike(state))
+
+    return agreeing(trace, start, stop, state)
+
+
+def scan(
+    step: Callable[[T, Any], tuple[T, Any]], state: T, xs: Any = None, **options: Any
+) -> tuple[T, Any]:
+    """``lax.scan``."""
+
+    def trace(alike: Callable[[Any], Any]) -> tuple[T, Any]:
+        def trip(state: T, x: Any) -> tuple[T, Any]:
+            state, y = step(state, x)
+            return alike(state), y
+
+        return lax.scan(trip, alike(state), xs, **options)
+
+    return agreeing(trace, state)
+
+
+def _cond(flag: Array, chosen: Callable[..., T], otherwise: Callable[..., T], *args: Any) -> T:
+    def trace(alike: Callable[[Any], Any]) -> T:
+        return lax.cond(flag, lambda *x: alike(chosen(*x)), lambda *x: alike(otherwise(*x)), *args)
+
+    return agreeing(trace, flag)
 
 
 def cond(
@@ -62,7 +106,7 @@ def cond(
         return otherwise(*args)
     report = current_report()
     if report is None:
-        return lax.cond(flag, chosen, otherwise, *args)
+        return _cond(flag, chosen, otherwise, *args)
     branches = _reported(report, chosen), _reported(report, otherwise)
     report.missed, result = lax.cond(flag, *branches, report.missed, *args)
     return result

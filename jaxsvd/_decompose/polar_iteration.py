@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsvd._base.control import cond, while_loop
+from jaxsvd._base.control import cond, fori_loop, while_loop
 from jaxsvd._base.inputs import Scalar, as_max_iters, as_nonnegative, working_dtype
 from jaxsvd._base.precision import adjoint, eps, real_dtype, reciprocal
 from jaxsvd._base.random_blocks import random_block
@@ -202,7 +202,7 @@ def _run(state: Polar, goal: Array, max_iters: Array, stragglers: int) -> Polar:
 
     def one_round(last: _Round) -> _Round:
         # A loop of one trip or none; unlike a branch, it needs no second buffer for X.
-        X = lax.fori_loop(0, last.repeated, lambda _, X: _complete(X), last.state.W)
+        X = fori_loop(0, last.repeated, lambda _, X: _complete(X), last.state.W)
         end = while_loop(
             lambda p: unfinished(p.state) & (p.guide.step < _growing_steps(dtype) + _CLOSING_STEPS),
             lambda p: _Progress(*step(p.state, p.guide, goal, max_iters)),

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._base import lapack
-from jaxsvd._base.control import cond, update_if
+from jaxsvd._base.control import cond, scan, update_if
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, as_key, check_choice, check_count
 from jaxsvd._base.old_jax import custom_jvp
@@ -104,7 +104,7 @@ def _power_steps(op: Operator, start: Array, k: int, count: int) -> _Steps:
         return (Q, Z), _Step(X, Y, Q, Z)
 
     empty = jnp.zeros((op.shape[0], start.shape[1]), op.dtype)
-    (Q, Z), steps = lax.scan(step, (empty, start), jnp.arange(count) == 0)
+    (Q, Z), steps = scan(step, (empty, start), jnp.arange(count) == 0)
     return Q, Z, steps
 
 
@@ -132,7 +132,7 @@ def _power_steps_jvp(
     # The last step has no next X, and zeros in its place give zeros.
     right = motion(jnp.pad(steps.X[1:], ((0, 1), (0, 0), (0, 0))), steps.Z)
     parts = directional(products, op, tangents[0]), left, right
-    _, moved = lax.scan(step, jnp.zeros_like(start), parts)
+    _, moved = scan(step, jnp.zeros_like(start), parts)
     return result, (moved.Q[-1], moved.Z[-1], moved)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvd._base.blocks import Block, map_blocks, nth_block, take
+from jaxsvd._base.control import scan
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, as_key, check_choice, check_count
 from jaxsvd._base.old_jax import custom_jvp
@@ -62,7 +63,7 @@ def _add_rows(sums: Array, A: Array, places: Array, unroll: bool) -> Array:
     def add(sums: Array, place: Array) -> tuple[Array, None]:
         return sums.at[place].add(A, mode="promise_in_bounds", wrap_negative_indices=False), None
 
-    return lax.scan(add, sums, places, unroll=unroll)[0]
+    return scan(add, sums, places, unroll=unroll)[0]
 
 
 @functools.partial(custom_jvp, nondiff_argnums=(2, 3))
@@ -77,7 +78,7 @@ def _row_sums(A: Array, places: Array, length: int, size: int | None) -> Array:
         new = jnp.where(block.is_new[None], block.of(places, axis=1), length)
         return _add_rows(sums, block.of(A), new, False), None
 
-    return lax.scan(add, zeros, jnp.arange(-(-len(A) // size), dtype=jnp.int32))[0]
+    return scan(add, zeros, jnp.arange(-(-len(A) // size), dtype=jnp.int32))[0]
 
 
 @_row_sums.defjvp
@@ -116,7 +117,7 @@ def _scatter_entries(A: Stored, values: Array, rows: Array, size: int) -> Array:
         return total.at[place].add(each(lambda x, i, j: x * take(value, i)), mode="drop"), None
 
     zeros = jnp.zeros((size, A.shape[1]), A.dtype)
-    return lax.scan(add, zeros, (values.T.astype(A.dtype), rows.T))[0]
+    return scan(add, zeros, (values.T.astype(A.dtype), rows.T))[0]
 
 
 def _product(op: Operator, size: int, key: Array, kind: str) -> Array:

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsvd._base import lapack
-from jaxsvd._base.control import while_loop
+from jaxsvd._base.control import fori_loop, while_loop
 from jaxsvd._base.precision import (
     abs2,
     adjoint,
@@ -120,7 +120,7 @@ def _ritz(op: Operator, seed: Array, b: int) -> _Ritz:
     V = orthonormalize(random_block(seed, (d, b), op.dtype), seed)
     blank = jnp.zeros((size, size + b), op.dtype)
     first = _Bidiagonal(jnp.pad(V, ((0, 0), (0, size))), blank, V, jnp.zeros((n, b), op.dtype))
-    end = lax.fori_loop(zero, jnp.int32(_DEPTH), step, first)
+    end = fori_loop(zero, jnp.int32(_DEPTH), step, first)
     M, scale, finite = rescale(end.projected)
     _, values, Vh = lapack.svd(M)
     residuals = column_norms(matmul(op.matmat(end.block) - end.known, adjoint(Vh[: 2 * b, -b:])))

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
 from jax.typing import ArrayLike
 
-from jaxsvd._base.control import replace_if
+from jaxsvd._base.control import replace_if, scan
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.gram import tall_products
 from jaxsvd._base.inputs import Matrix, as_start, check_count
@@ -177,7 +177,7 @@ def _power_steps(op: Operator, v: Array, num_iters: int) -> NormStepResult:
         W, lengths = normalized(op.rmatmat(normalized(Y)[0]))
         return jnp.where(lengths[0] == 0, spare, W), lengths[0]
 
-    V, values = lax.scan(step, V, length=num_iters)
+    V, values = scan(step, V, length=num_iters)
     finite = jnp.isfinite(values[-1])
     return NormStepResult(
         nan_unless(finite, values[-1]), nan_unless(finite, times(V, phases(V))[:, 0])

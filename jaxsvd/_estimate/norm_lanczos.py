@@ -17,7 +17,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvd._base.control import while_loop
+from jaxsvd._base.control import fori_loop, while_loop
 from jaxsvd._base.precision import eps, magnitude, nan_unless, real_dtype
 from jaxsvd._base.random_blocks import random_block, reseed
 from jaxsvd._base.results import Guarded
@@ -67,7 +67,7 @@ def _sturm(e: Array, count: Array, scale: Array, c: Array) -> tuple[Array, Array
         return _Sturm(pivot, square, total)
 
     one, chunks = jnp.ones_like(c), (count + _CHUNK - 1) // _CHUNK
-    pivot, _, total = lax.fori_loop(jnp.int32(0), chunks, chunk, _Sturm(c, one, one))
+    pivot, _, total = fori_loop(jnp.int32(0), chunks, chunk, _Sturm(c, one, one))
     return pivot > 0, total
 
 
@@ -81,7 +81,7 @@ def _largest(e: Array, count: Array, scale: Array) -> Array:
         return jnp.max(jnp.where(_sturm(e, count, scale, c)[0], low, c)), width / _SHIFTS
 
     passes = math.ceil(math.log(4 / eps(e.dtype), _SHIFTS))
-    return lax.fori_loop(0, passes, narrow, (jnp.ones((), e.dtype), jnp.full((), 4, e.dtype)))[0]
+    return fori_loop(0, passes, narrow, (jnp.ones((), e.dtype), jnp.full((), 4, e.dtype)))[0]
 
 
 def lanczos_norm(op: Operator, settings: Settings) -> Guarded:
@@ -104,8 +104,8 @@ def lanczos_norm(op: Operator, settings: Settings) -> Guarded:
         # A check reads all of T, so the checks thin out. That wastes a sixteenth of the steps.
         before = state.chain.steps
         count = jnp.minimum(1 + before // 16, max_steps - before)
-        _, e, steps = chain = lax.fori_loop(jnp.int32(0), count, step, state.chain)
-        largest = lax.fori_loop(
+        _, e, steps = chain = fori_loop(jnp.int32(0), count, step, state.chain)
+        largest = fori_loop(
             2 * before, 2 * steps, lambda j, m: jnp.maximum(m, e[j]), state.largest_entry
         )
         scale = magnitude(largest)

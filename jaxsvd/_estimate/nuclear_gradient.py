@@ -20,7 +20,7 @@ from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
 from jaxsvd._base import lapack
-from jaxsvd._base.control import replace_if, while_loop
+from jaxsvd._base.control import replace_if, scan, while_loop
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import (
     abs2,
@@ -178,7 +178,7 @@ def polar_probes(op: Operator, Z: Array, known: Deflation) -> tuple[Array, Array
 
     one = jnp.ones((), real)
     start = _Integral(times(Z, width * tail / shifts[0]), Z, one, one, shifts[0])
-    end, _ = lax.scan(add_node, start, shifts)
+    end, _ = scan(add_node, start, shifts)
     X = end.total + times(end.solution, width * tail * shifts[-1])
     # The guess leaves out values that the integral does not count in full.
     guess = times(

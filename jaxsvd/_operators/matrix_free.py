@@ -17,11 +17,11 @@ from jax.tree_util import KeyPath, PyTreeDef, keystr
 from jaxsvd._base.inputs import as_array, check_flag, is_half, is_numeric, working_dtype
 from jaxsvd._base.precision import adjoint, eps, real_dtype, times
 from jaxsvd._base.results import pytree, static
+from jaxsvd._base.varying import as_varying, varying_axes
 from jaxsvd._operators.dataflow import coarsest_rounding
 from jaxsvd._operators.linearity import Claims, check_products, check_text, check_transposable
 from jaxsvd._operators.protocol import Operator
 from jaxsvd._operators.tracing import Program, Recording, Trace, own_copy, record
-from jaxsvd._operators.varying import as_varying, varying_axes
 
 
 def _not_an_array(name: str, path: KeyPath, leaf: object) -> TypeError:

@@ -21,10 +21,10 @@ from jaxsvd._base.blocks import take
 from jaxsvd._base.inputs import Matrix, as_array, as_compressed, is_half, is_traced
 from jaxsvd._base.programs import program
 from jaxsvd._base.routes import tuning
+from jaxsvd._base.varying import as_varying, varying_axes
 from jaxsvd._operators.sparse import Sparse
 from jaxsvd._operators.sparse_layout import Indices, Layout, pack
 from jaxsvd._operators.tracing import own_copy
-from jaxsvd._operators.varying import as_varying, varying_axes
 
 SparseMatrix: TypeAlias = BCOO | BCSR | scipy.sparse.sparray
 Compressed: TypeAlias = scipy.sparse.csr_array | scipy.sparse.csc_array

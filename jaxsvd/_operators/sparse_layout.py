@@ -14,9 +14,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvd._base.blocks import Block, take
+from jaxsvd._base.control import fori_loop, scan
 from jaxsvd._base.programs import program
 from jaxsvd._base.routes import tuning
-from jaxsvd._operators.varying import as_varying, varying_axes
+from jaxsvd._base.varying import as_varying, varying_axes
 
 Indices = np.ndarray | Array
 """An int32 vector, on the host or on the device."""
@@ -106,7 +107,7 @@ def expand(values: Array, layout: Layout, block: Block, shape: tuple[int, int]) 
     zeros = jnp.zeros((block.size, shape[1]), values.dtype)
     zeros = as_varying(zeros, varying_axes(values, layout.columns))
     trips = -((ends[0] - ends[1]) // max(count, 1))
-    return lax.fori_loop(jnp.int32(0), trips, write, zeros)
+    return fori_loop(jnp.int32(0), trips, write, zeros)
 
 
 def as_panels(X: Array, width: int) -> Array:
@@ -128,4 +129,4 @@ def sample(layout: Layout, Y: Array, X: Array) -> Array:
         return total, None
 
     zeros = as_varying(jnp.zeros(layout.columns.shape, X.dtype), varying_axes(Y, X, layout.columns))
-    return lax.scan(add_panel, zeros, (as_panels(Y, width), as_panels(X, width)))[0]
+    return scan(add_panel, zeros, (as_panels(Y, width), as_panels(X, width)))[0]

@@ -19,8 +19,8 @@ from jax.tree_util import PyTreeDef
 from jaxsvd._base.blocks import take
 from jaxsvd._base.control import cond
 from jaxsvd._base.programs import program
+from jaxsvd._base.varying import as_varying, varying_axes
 from jaxsvd._operators.sparse_layout import Groups, Layout, as_panels, sample, sum_pieces
-from jaxsvd._operators.varying import as_varying, varying_axes
 
 # Past this many pieces a row, gathers gain nothing. Below this size, they only add to compilation.
 _GATHERED_PIECES, _GATHERED_ENTRIES = 5, 2**15

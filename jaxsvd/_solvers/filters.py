@@ -20,10 +20,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
-from jaxsvd._base.control import update_if
+from jaxsvd._base.control import fori_loop, update_if
 from jaxsvd._base.precision import eps, times
 from jaxsvd._solvers.semidefinite import Linear, conjugate_gradients
 
@@ -84,7 +84,7 @@ class Filter(NamedTuple):
             return now, times(shifted(now), factor) - before
 
         steps = jnp.where(needed & ~jnp.bool_(self.inverts), self.degree, 0)
-        Y = lax.fori_loop(jnp.int32(0), steps, step, (jnp.zeros_like(X), X))[1]
+        Y = fori_loop(jnp.int32(0), steps, step, (jnp.zeros_like(X), X))[1]
         if self.inversion is None:
             return Y, steps
         solve = functools.partial(_solve, self.inversion, shifted)

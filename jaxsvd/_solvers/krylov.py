@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxsvd._base.control import select, update_if, while_loop
+from jaxsvd._base.control import fori_loop, select, update_if, while_loop
 from jaxsvd._base.precision import abs2, matmul, real_dtype
 from jaxsvd._base.random_blocks import drifting_block, reseed
 from jaxsvd._base.routes import members_in_turn
@@ -215,7 +215,7 @@ def _solve(
     if plan.which == "svd" and isinstance(end.filter, Filter):
         smooth, filtered = functools.partial(spaces.smooth, problem), end.filter.degree > 1
         steps = _POWER_STEPS * filtered.astype(jnp.int32)
-        smoothed = lax.fori_loop(0, steps, lambda _, V: smooth(values[:k] ** 2, V), V[:, :k])
+        smoothed = fori_loop(0, steps, lambda _, V: smooth(values[:k] ** 2, V), V[:, :k])
         V, noise = V.at[:, :k].set(smoothed), jnp.where(filtered, jnp.inf, noise)
     values *= -scale if plan.which == "smallest" else scale
     num_iters = jnp.minimum(end.space.steps, last_step) - filling

@@ -19,7 +19,7 @@ from jax import Array, lax
 
 from jaxsvd._base import lapack
 from jaxsvd._base.blocks import Block, map_blocks
-from jaxsvd._base.control import cond
+from jaxsvd._base.control import cond, fori_loop
 from jaxsvd._base.precision import (
     abs2,
     adjoint,
@@ -146,7 +146,7 @@ def shifted_product(
 
     def shifted(X: Array) -> Array:
         Y = _product(problem, gram, X) - times(X, f.middle)
-        return lax.fori_loop(0, count, lambda _, Y: project_out(locked, Y), Y)
+        return fori_loop(0, count, lambda _, Y: project_out(locked, Y), Y)
 
     return shifted
 

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxsvd._base.control import update_if, while_loop
+from jaxsvd._base.control import fori_loop, update_if, while_loop
 from jaxsvd._base.precision import column_dots, column_norms, reciprocal, times
 
 Linear = Callable[[Array], Array]
@@ -124,7 +124,7 @@ def solve_semidefinite(
 
     def without_null_part(X: Array) -> Array:
         # As b has unit length, K b has a null part of length 1 at the most.
-        Y, _ = lax.fori_loop(0, 2, solve_once, (K(B), jnp.ones_like(lengths)))
+        Y, _ = fori_loop(0, 2, solve_once, (K(B), jnp.ones_like(lengths)))
         return jnp.where(singular[None], Y, X)
 
     return times(update_if(singular.any(), without_null_part, X), lengths)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxsvd._base.control import replace_if, select, update_if
+from jaxsvd._base.control import fori_loop, replace_if, select, update_if
 from jaxsvd._base.precision import (
     abs2,
     column_dots,
@@ -160,7 +160,7 @@ def _polish_pairs(op: Operator, k: int, which: str, spectrum: Spectrum, tol: Arr
         # This many cover what a restart keeps, without the cost of all that a direct solve has.
         values, turned, R = _rayleigh_ritz(op, which, V[:, : 2 * k + 8])
         step = functools.partial(_descend, op, values[:k], norm)
-        kept, R = lax.fori_loop(0, 3, lambda _, pair: step(*pair), (turned[:, :k], R[:, :k]))
+        kept, R = fori_loop(0, 3, lambda _, pair: step(*pair), (turned[:, :k], R[:, :k]))
         new = found._replace(
             values=w.at[: len(values)].set(values),
             vectors=V.at[:, : len(values)].set(turned.at[:, :k].set(kept)),

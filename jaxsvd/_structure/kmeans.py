@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsvd._base.control import while_loop
+from jaxsvd._base.control import scan, while_loop
 from jaxsvd._base.precision import inner, matmul, reciprocal, times
 from jaxsvd._base.routes import tuning
 
@@ -61,7 +61,7 @@ def _seed_centres(Z: Array, weights: Array, uniforms: Array) -> Array:
         return distances[best], trials[:, best]
 
     draws = jnp.arange(len(uniforms)), uniforms
-    return lax.scan(add, jnp.full_like(weights, jnp.inf), draws)[1].T
+    return scan(add, jnp.full_like(weights, jnp.inf), draws)[1].T
 
 
 def _lloyd(Z: Array, weights: Array, centres: Array, tol: float) -> _Lloyd:

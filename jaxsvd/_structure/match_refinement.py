@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsvd._base.control import while_loop
+from jaxsvd._base.control import scan, while_loop
 from jaxsvd._base.precision import eps, matmul
 from jaxsvd._operators.protocol import Stored
 from jaxsvd._structure.assignment import assign, assign_nearest, inverse
@@ -116,7 +116,7 @@ def _swap(A: Array, B: Array, p: Array) -> Array:
         gains = 2 * crossed(G) + crossed(A) * crossed(C)
         order = jnp.argsort(-gains.max(axis=1))
         pairs = jnp.stack([order, jnp.argmax(gains, axis=1)[order]], axis=1)
-        q, _ = lax.scan(exchange, p, pairs)
+        q, _ = scan(exchange, p, pairs)
         return _Sweep(q, (q != p).any())
 
     return while_loop(lambda s: s.changed, sweep, _Sweep(p, jnp.bool_(True))).permutation

@@ -21,11 +21,11 @@ gradient steps are long enough to follow flat valleys, and the iteration stops w
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsvd._base import lapack
-from jaxsvd._base.control import select, update_if, while_loop
+from jaxsvd._base.control import scan, select, update_if, while_loop
 from jaxsvd._base.precision import abs2, adjoint, eps, inner, matmul, reciprocal, times
 from jaxsvd._base.routes import members_in_turn, tuning
 from jaxsvd._base.stacks import real_dot, squared_norm
@@ -227,7 +227,7 @@ def _admit(data: Observed, Z: Completion, level: Array) -> tuple[Completion, Arr
         return after, (chains.V[:, 0], after.alpha[0], after.beta[0])
 
     start = start_bidiagonalization(residual, Z.V[:, place][:, None])
-    _, (basis, alpha, beta) = lax.scan(step, start, length=_LANCZOS_STEPS)
+    _, (basis, alpha, beta) = scan(step, start, length=_LANCZOS_STEPS)
     B = jnp.diag(alpha) + jnp.diag(beta[:-1], 1)
     weights = lapack.svd(jnp.nan_to_num(B))[2][:1].astype(Z.V.dtype)
     v = normalized(matmul(weights, basis).T)[0]
