@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxsvd._base.control import while_loop
 from jaxsvd._base.old_jax import custom_jvp, in_turn
-from jaxsvd._base.precision import abs2, adjoint, eps, matmul, times
+from jaxsvd._base.precision import abs2, adjoint, diagonal, eps, matmul, times
 
 # Operations over n d**2, rounded up, for `in_turn`.
 _SPECTRAL_EFFORT = 32
@@ -129,18 +129,18 @@ def shifted_cholesky(C: Array, least: float, *, try_none: bool = False) -> tuple
     The shift that is sure to work would cost most of float32's digits, so it starts at ``least``
     and grows. With ``try_none`` there is no shift if every pivot is above that fraction anyway.
     """
-    diagonal = jnp.maximum(jnp.abs(jnp.diagonal(C)), eps(C.dtype) ** 2)
-    added = jnp.diag(diagonal).astype(C.dtype)
+    entries = jnp.maximum(jnp.abs(diagonal(C)), eps(C.dtype) ** 2)
+    added = jnp.diag(entries).astype(C.dtype)
 
     def attempt(last: _Attempt) -> _Attempt:
         shift = last.next_shift
         L = cholesky(C + times(added, shift))
         # A pivot far below the shift is luck, and its inverse would magnify rounding.
-        floor = jnp.where(shift == 0, least, shift / 2) * diagonal
-        failed = ~(abs2(jnp.diagonal(L)) > floor).all() & (shift < 1) & jnp.isfinite(floor).all()
+        floor = jnp.where(shift == 0, least, shift / 2) * entries
+        failed = ~(abs2(diagonal(L)) > floor).all() & (shift < 1) & jnp.isfinite(floor).all()
         return _Attempt(L, shift, jnp.maximum(4 * shift, least), failed)
 
-    first = jnp.asarray(0 if try_none else least, diagonal.dtype)
+    first = jnp.asarray(0 if try_none else least, entries.dtype)
     end = while_loop(lambda s: s.failed, attempt, _Attempt(C, first, first, jnp.bool_(True)))
     return Cholesky(adjoint(lower_inverse(end.L)), adjoint(end.L)), end.shift
 

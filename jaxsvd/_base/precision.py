@@ -52,6 +52,11 @@ def inner(A: Array, B: Array) -> Array:
     return matmul(adjoint(A), B)
 
 
+def diagonal(A: Array) -> Array:
+    """That of a square matrix. Unlike ``jnp.diagonal``, a slice fuses with its users."""
+    return lax.slice(A.reshape(-1), (0,), (A.size,), (len(A) + 1,))
+
+
 def column_dots(A: Array, B: Array) -> Array:
     """The diagonal of ``A^H @ B``."""
     return jnp.sum(A.conj() * B, axis=0)

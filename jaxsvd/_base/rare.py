@@ -60,13 +60,19 @@ def current_report() -> Report | None:
     return report if report and report.trace == get_opaque_trace_state() else None
 
 
+def is_kept(name: str) -> bool:
+    """Whether the branches of this name are compiled, for a loop whose state depends on that."""
+    report = current_report()
+    return report is None or report.branches.kept is None or name in report.branches.kept
+
+
 def rarely(needed: Array, name: str) -> Array | Literal[False]:
     """Mark the flag of a branch that few inputs take. It is plain False if that is left out.
 
     The branches of `control` then trace nothing. Branches of one name are compiled together.
     """
     report = current_report()
-    if report is None or report.branches.kept is None or name in report.branches.kept:
+    if report is None or is_kept(name):
         return needed
     names = report.branches.left_out
     if name not in names:

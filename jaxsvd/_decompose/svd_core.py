@@ -18,7 +18,7 @@ from jax.custom_derivatives import zero_from_primal
 
 from jaxsvd._base import lapack
 from jaxsvd._base.old_jax import custom_jvp
-from jaxsvd._base.precision import inner, magnitude, matmul, times
+from jaxsvd._base.precision import diagonal, inner, magnitude, matmul, times
 from jaxsvd._operators.protocol import Operator
 from jaxsvd._solvers.dense_spectra import product_rounding
 from jaxsvd._solvers.partial_spectrum import Settings
@@ -74,7 +74,7 @@ def _tall_jvp(
     # fixed. Separated values are positive on purpose, so that a loss can multiply them back.
     C = separated(core, "svd", max_move) if max_move else C
     floor = 0 if max_move else 10 * product_rounding(op) * known.norm
-    live = jnp.diagonal(C).real > floor
+    live = diagonal(C).real > floor
     live = live[:, None] & live[None, :]
     inverse = lapack.upper_inverse(jnp.where(live, scaled(C), jnp.eye(k, dtype=C.dtype)))
     dU = matmul(outside + project_out(U, scaled(op.matmat(dV))), jnp.where(live, inverse, 0))

@@ -6,7 +6,15 @@ from jax import Array, lax
 
 from jaxsvd._base.precision import adjoint, hermitian_part, matmul
 from jaxsvd._base.results import pytree
+from jaxsvd._base.routes import tuning
 from jaxsvd._operators.protocol import EntryMap, Operator, Stored
+
+
+def _as_rows(X: Array) -> Array:
+    """X, in memory. Flat, it has only one layout, so XLA does not copy it to another and back."""
+    if tuning().block_rows is None:
+        return lax.optimization_barrier(X)
+    return lax.optimization_barrier(X.reshape(-1)).reshape(X.shape)
 
 
 @pytree
@@ -41,8 +49,7 @@ class Dense(Stored):
     def rmatmat(self, Y: Array) -> Array:
         # Y^H A streams through A's rows and is twice as fast on CPU as A^H Y. The barriers
         # stop XLA from folding the transposes back into that form.
-        product = matmul(lax.optimization_barrier(adjoint(Y)), self.array)
-        return adjoint(lax.optimization_barrier(product))
+        return adjoint(_as_rows(matmul(_as_rows(adjoint(Y)), self.array)))
 
     def todense(self) -> Array:
         return self.array

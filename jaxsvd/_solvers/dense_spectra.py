@@ -11,6 +11,7 @@ from jaxsvd._base.gram import gram
 from jaxsvd._base.precision import (
     abs2,
     adjoint,
+    diagonal,
     eps,
     finite_or_zero,
     inner,
@@ -20,10 +21,11 @@ from jaxsvd._base.precision import (
     reciprocal,
     rescale,
 )
+from jaxsvd._base.rare import rarely
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.normal import gram_matrix, probe
 from jaxsvd._operators.protocol import Operator
-from jaxsvd._solvers.qr import orthonormalize
+from jaxsvd._solvers.qr import HARD, orthonormalize
 from jaxsvd._solvers.ties import rotation_rates
 
 
@@ -147,9 +149,9 @@ def graded_pairs(
     many more digits. With ``squares = (k, tol, applies)``, the values are squared singular values.
     The large ones are then fixed too, and the rest are solved again, until the top k are resolved.
     """
-    diagonal = jnp.diagonal(M).real
+    entries = diagonal(M).real
     if squares is None:
-        return _free_pairs(M, diagonal, fixed)[:2]
+        return _free_pairs(M, entries, fixed)[:2]
     k, tol, applies = squares
 
     def level(last: _Level) -> _Level:
@@ -163,7 +165,7 @@ def graded_pairs(
         Q = matmul(last.vectors, Q)
         return _Level(inner(Q, matmul(M, Q)), values, Q, fixed, done)
 
-    first = _Level(M, diagonal, jnp.eye(len(M), dtype=M.dtype), fixed, jnp.bool_(False))
+    first = _Level(M, entries, jnp.eye(len(M), dtype=M.dtype), fixed, jnp.bool_(False))
     end = while_loop(lambda last: ~last.done, level, first)
     # A first-order turn clears what each level's rounding has left between it and the others.
     turn = small_turns(end.rotated, end.values, hermitian=True)[0]
@@ -207,4 +209,4 @@ def singular_pairs(op: Operator, k: int, tol: Array, try_gram: Array | None = No
         no = jnp.bool_(False)
         nothing = solution(jnp.zeros(d, real), jnp.zeros((d, d), op.dtype), no, jnp.zeros(k, real))
         found, suffices = replace_if(try_gram, by_gram, (nothing, no))
-    return replace_if(~suffices, by_svd, found)
+    return replace_if(rarely(~suffices, HARD) if tall else ~suffices, by_svd, found)

@@ -96,13 +96,13 @@ class Filter(NamedTuple):
 
     def image(self, value: Array) -> Array:
         """The function at a wanted value."""
-        angle = _angle((value - self.cut) / self.radius) * self.degree.astype(value.dtype)
+        angle = growth_rate((value - self.cut) / self.radius) * self.degree.astype(value.dtype)
         return self._choose(value, jnp.cosh(angle), lambda: 1 / jnp.maximum(self.middle - value, 0))
 
     def value(self, image: Array, two_sided: bool) -> Array:
         """The value that has this image. One within the interval is put just below its end."""
         q, excess = self.degree.astype(image.dtype), jnp.abs(image) - 1
-        growth = jnp.expm1(_angle(excess) / q)
+        growth = jnp.expm1(growth_rate(excess) / q)
         beyond = jnp.where(excess > 0, growth**2 / (2 + 2 * growth), excess / q**2)
         if two_sided:
             value = jnp.sign(image) * (self.cut + self.radius * beyond)
@@ -125,7 +125,7 @@ class Filter(NamedTuple):
         if not two_sided:
             # The parts in the interval shrink by the height. As log T_q is concave beyond it, the
             # others count for no more than the inverse of the slope at the value.
-            angle = _angle(rise)
+            angle = growth_rate(rise)
             run = self.radius * jnp.sinh(angle / q) / (q * jnp.tanh(angle))
             gain = jnp.maximum(gain, run) / height
         return self._choose(jnp.ones_like(gain), gain, lambda: (self.middle - value) ** 2)
@@ -155,7 +155,7 @@ class Filter(NamedTuple):
         cut = jnp.where((self.degree > 1) & (alone | (cut < self.cut)), self.cut, cut)
         radius = cut if two_sided else (cut - low) / 2
 
-        top, bottom = _angle((jnp.stack([first, last]) - cut) / radius)
+        top, bottom = growth_rate((jnp.stack([first, last]) - cut) / radius)
         # A rise past 1 / eps damps nothing further, and at the last limit the cut rounds to `last`.
         most = jnp.minimum(_SPAN / (top - bottom), -math.log(precision) / top)
         most = jnp.minimum(most, jnp.sqrt(radius / (jnp.abs(cut) + radius) / (16 * precision)))
@@ -174,6 +174,10 @@ class NoFilter(NamedTuple):
     @property
     def depth(self) -> int:
         return 1
+
+    @property
+    def inverts(self) -> bool:
+        return False
 
     def apply(self, product: Linear, X: Array, needed: Array) -> tuple[Array, Array]:
         return update_if(needed, product, X), needed.astype(jnp.int32)
@@ -221,7 +225,7 @@ def first_filter(real: DTypeLike, discs: tuple[Array, Array] | None = None) -> F
     return Filter(plain.degree, middle, radius, plain.low, inversion)
 
 
-def _angle(excess: Array) -> Array:
-    """``acosh(1 + excess)``, without rounding the sum; 0 for a negative excess."""
+def growth_rate(excess: Array) -> Array:
+    """The log of T_q at ``1 + excess``, over q. It is ``acosh`` without rounding the sum, or 0."""
     excess = jnp.maximum(excess, 0)
     return jnp.log1p(excess + jnp.sqrt(excess * (excess + 2)))

@@ -26,6 +26,12 @@ class Plan(NamedTuple):
     direct_steps: float  # Steps that cost as much as decomposing all of H; inf never does.
     rounding: float  # Of the operator's products, for the stopping rule.
 
+    @property
+    def expects_filter(self) -> bool:
+        """Whether ordinary input, such as a graph, is likely to end up with one."""
+        cheap_eigenvalues = self.which != "svd" and self.cheap_products
+        return self.direct_steps == math.inf and (cheap_eigenvalues or self.which == "smallest")
+
 
 # A stored sparse entry times one vector, which is a gather.
 _SPARSE_ENTRY = 18
@@ -42,6 +48,8 @@ _SMALL_BASIS = 64
 # A program reserves the memory of its direct solve, so the side of that is limited. For sparse and
 # matrix-free input it stays near the memory of the basis.
 _DIRECT_DENSE, _DIRECT_SPARSE = 2048, 384
+# Past this many entries in all of a run's vectors, blocks get narrower.
+_MOST_ENTRIES = 2**28
 
 
 def _dense_pass(block: int) -> float:
@@ -88,6 +96,10 @@ def plan_krylov(op: Operator, k: int, which: str, warm: int = 0) -> Plan | None:
     if gram_steps == 0:
         entries, passes, block = d * d, 1, tuning().krylov_block or (8 if k <= 100 else 16)
     while block > 4 and k + 4 * block > d:
+        block //= 2
+    # The vectors of a matrix-free operator may be all that is large. A run holds about 24 blocks.
+    narrowest = 1 if k == 1 else max(2, k // 8)
+    while op.num_entries is None and 24 * block * d > _MOST_ENTRIES and block >= 2 * narrowest:
         block //= 2
     random = block
     if warm:

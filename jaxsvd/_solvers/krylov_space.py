@@ -15,6 +15,7 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxsvd._base import lapack
@@ -24,6 +25,7 @@ from jaxsvd._base.precision import (
     abs2,
     adjoint,
     column_norms,
+    diagonal,
     eps,
     finite_or_zero,
     hermitian_part,
@@ -35,6 +37,7 @@ from jaxsvd._base.precision import (
     times,
 )
 from jaxsvd._base.random_blocks import reseed
+from jaxsvd._base.rare import is_kept
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.normal import gram_matrix, normal_product
 from jaxsvd._operators.protocol import Operator
@@ -42,7 +45,7 @@ from jaxsvd._solvers.dense_spectra import EIGH_NOISE, GRAM_NOISE, graded_pairs, 
 from jaxsvd._solvers.filters import Filter, NoFilter
 from jaxsvd._solvers.krylov_plan import Plan
 from jaxsvd._solvers.krylov_stopping import Ritz, upper_score
-from jaxsvd._solvers.qr import orthonormalize, project_out
+from jaxsvd._solvers.qr import HARD, orthonormalize, project_out
 from jaxsvd._solvers.semidefinite import Linear
 
 # The error of a product with a dense matrix and its adjoint, in eps, as measured.
@@ -50,13 +53,16 @@ _NOISE = 3
 # A vector that a filter would move further than this is far from converged, and stays as it is.
 _LONGEST_MOVE = 32
 
+FLAT = "flat spectrum"
+"""The rare branches that form a Gram matrix on the way."""
+
 
 class Problem(NamedTuple):
     """What stays the same throughout a solve."""
 
     plan: Plan
     op: Operator
-    scale: Array  # A is divided by this.
+    inverse_scale: Array  # A is multiplied by this.
     tol: Array
     seed: Array
 
@@ -94,7 +100,7 @@ def empty_space(plan: Plan, op: Operator) -> Space:
 
 def form_gram(problem: Problem) -> Gram:
     """It costs as much as `Plan.gram_steps`."""
-    G = gram_matrix(problem.op, 1 / problem.scale)
+    G = gram_matrix(problem.op, problem.inverse_scale)
     return Gram(G, GRAM_NOISE**2 * abs2(G).sum(axis=1), jnp.bool_(True))
 
 
@@ -103,14 +109,14 @@ def first_gram(problem: Problem) -> Gram | None:
     (_, d), dtype, steps = problem.op.shape, problem.op.dtype, problem.plan.gram_steps
     if steps == 0:
         return form_gram(problem)
-    if steps == math.inf:
+    if steps == math.inf or not is_kept(FLAT):
         return None
     return Gram(lax.empty((d, d), dtype), jnp.zeros(d, real_dtype(dtype)), jnp.bool_(False))
 
 
 def _product(problem: Problem, gram: Gram | None, X: Array) -> Array:
     """``H X``."""
-    plan, op, factor = problem.plan, problem.op, 1 / problem.scale
+    plan, op, factor = problem.plan, problem.op, problem.inverse_scale
     if plan.which != "svd":
         return times(op.matmat(X), -factor if plan.which == "smallest" else factor)
     if op.eps > eps(jnp.float32):
@@ -121,7 +127,9 @@ def _product(problem: Problem, gram: Gram | None, X: Array) -> Array:
         return X
     if gram is None:
         return normal_product(op, factor, X)
-    return cond(gram.in_use, lambda: matmul(gram.matrix, X), lambda: normal_product(op, factor, X))
+    # Only hard input gives up a Gram matrix that was formed at the start.
+    passes = ~gram.in_use if plan.gram_steps > 0 or is_kept(HARD) else False
+    return cond(passes, lambda: normal_product(op, factor, X), lambda: matmul(gram.matrix, X))
 
 
 def _gram_noise(gram: Gram, V: Array) -> Array:
@@ -138,9 +146,7 @@ def shifted_product(
     # them. A projection leaves eps of its input, which is too much beside a far larger value.
     keep = problem.plan.keep
     locked = times(space.basis[:, :keep], space.locked[:keep])
-    top = jnp.max(
-        jnp.where(space.locked, jnp.abs(jnp.diagonal(space.projected).real - f.middle), 0)
-    )
+    top = jnp.max(jnp.where(space.locked, jnp.abs(diagonal(space.projected).real - f.middle), 0))
     count = jnp.where(top * eps(top.dtype) ** 0.5 > f.radius, 2, 1)
     count = jnp.where(space.locked.any() & (f.degree > 1), count, 0)
 
@@ -184,13 +190,14 @@ def extend(
 def rayleigh_ritz(problem: Problem, f: Filter | NoFilter, space: Space, norm: Array) -> Ritz:
     """Solve the projected problem, given a lower bound on the norm."""
     plan, singular = problem.plan, problem.plan.which == "svd"
-    T, finite = finite_or_zero(jnp.triu(space.projected, 1) + adjoint(jnp.triu(space.projected)))
+    lower = np.tri(plan.size, dtype=bool)
+    T, finite = finite_or_zero(jnp.where(lower, adjoint(space.projected), space.projected))
     places = jnp.arange(plan.size, dtype=jnp.int32)
     unused, locked, plain = places >= space.size, space.locked, jnp.asarray(f.degree) == 1
     images, Q = graded_pairs(T, unused | locked, (plan.k, problem.tol, plain) if singular else None)
 
     # A product is rounded beside its own length, and each half of it beside A's mean entry.
-    squares = jnp.abs(jnp.diagonal(T))
+    squares = jnp.abs(diagonal(T))
     lengths = abs2(T).sum(axis=0) + abs2(space.coupling).sum(axis=0)
     lengths += squares * (squares.sum() / len(space.basis))
     noise = space.noise + jnp.where(plain & ~locked & singular, _NOISE**2 * lengths, 0)
@@ -242,11 +249,11 @@ def shrink(
         basis = matmul(basis + matmul(space.block, C), R.inverse)
     # One Newton step undoes the rounding of the rotation, which adds up over many restarts.
     basis = 1.5 * basis - matmul(basis, inner(basis, basis) / 2)
-    diagonal = jnp.where(kept, jnp.where(fresh, ritz.eigenvalues, ritz.images), 0)
+    entries = jnp.where(kept, jnp.where(fresh, ritz.eigenvalues, ritz.images), 0)
     coupling = times(ritz.coupling, kept & ~fresh)
     return space._replace(
         basis=jnp.pad(basis, ((0, 0), (0, plan.size - keep))),
-        projected=jnp.diag(diagonal).astype(basis.dtype),
+        projected=jnp.diag(entries).astype(basis.dtype),
         coupling=coupling,
         known=matmul(basis, adjoint(coupling[:, :keep])),
         noise=jnp.where(kept, ritz.noise**2, 0),
@@ -270,7 +277,7 @@ def solve_directly(problem: Problem, gram: Gram | None, norm: Array, space: Spac
     # The locked vectors go below the wanted ones, but not far, as the solver rounds beside that.
     # Only where both ends are wanted must they be the lowest of all.
     if plan.which in ("svd", "magnitude"):
-        norm = 2 * magnitude(jnp.diagonal(H) if plan.which == "svd" else jnp.abs(H).sum(axis=0))
+        norm = 2 * magnitude(diagonal(H) if plan.which == "svd" else jnp.abs(H).sum(axis=0))
     inside = jnp.eye(d, dtype=dtype) - outside
     w, Q = lapack.eigh(H - times(inside, 2 * norm))
     is_locked = jnp.arange(d, dtype=jnp.int32) < space.size

@@ -57,20 +57,19 @@ def sides(which: str) -> tuple[int, ...]:
     return (1, -1) if which == "magnitude" else (1,)
 
 
-def hidden_overlap(
-    plan: Plan, ritz: Ritz, f: Filter | NoFilter, start: Array, tol: Array, first: int
-) -> Array:
-    """The map from ``V_next^H x`` to x's overlap with the start, through Ritz pairs from ``first``.
+def hidden_overlap(plan: Plan, ritz: Ritz, f: Filter | NoFilter, start: Array, tol: Array) -> Array:
+    """The maps from ``V_next^H x`` to x's overlap with the start, (2, sides, random, block).
 
-    ``start`` is (sides, random, size), the overlap of the start with each Ritz vector.
+    They go through the Ritz pairs past the k-th, and through those that a restart drops. ``start``
+    is (sides, random, size), the overlap of the start with each Ritz vector.
     """
     last = ritz.values[plan.k - 1]
     beyond = upper_score(last, plan) + allowed_residuals(last, ritz.norm, tol, plan.rounding)
     beyond = f.image(beyond**2 if plan.which == "svd" else beyond)
     c = beyond * np.array(sides(plan.which), beyond.dtype)[:, None, None]
-    images = ritz.images[None, None, first:]
-    gain = jnp.where(c == images, 0, 1 / (c - images))
-    return matmul(times(start[..., first:], gain), adjoint(ritz.coupling[:, first:])[None])
+    images, past = ritz.images[None, None], np.arange(plan.size) >= [[[[plan.k]]], [[[plan.keep]]]]
+    gain = jnp.where(past & (c != images)[None], 1 / (c - images)[None], 0)
+    return matmul(times(jnp.stack([start, start]), gain), adjoint(ritz.coupling)[None, None])
 
 
 def upper_score(values: Array, plan: Plan) -> Array:

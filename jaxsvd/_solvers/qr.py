@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -19,27 +20,37 @@ from jaxsvd._base.precision import (
     abs2,
     adjoint,
     column_dots,
+    diagonal,
     eps,
     hermitian_part,
     inner,
     magnitude,
     matmul,
+    real_dtype,
     times,
 )
 from jaxsvd._base.random_blocks import random_block, reseed
+from jaxsvd._base.rare import is_kept, rarely
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.panels import by_columns
 from jaxsvd._operators.protocol import Operator
 
 # A pass is final if its triangular factor, on unit columns, magnifies no column's square by more.
 _WELL_CONDITIONED = 4.0
-# Even dependent columns need only four or five passes, so this is just a guard.
-_MAX_PASSES = 16
+# Dependent columns need up to five passes that work, and as many that fail, so this is a guard.
+_MAX_PASSES = 32
+# This many passes bring columns that are dependent down to their rounding to a final one.
+_USUAL_PASSES = 4
+
+HARD = "hard input"
+"""The rare branches for rank loss, repeated values and extreme scales, which come together."""
 
 
 class _Pass(NamedTuple):
     W: Array
-    passes: Array
+    shift: Array  # For the next factorization: 0 unless the last one failed.
+    counts: Array  # Of the passes that were tried, and of those that worked.
+    stuck: Array
     done: Array
 
 
@@ -66,38 +77,47 @@ def orthonormalize(W: Array, seed: ArrayLike = 1, basis: Array | None = None) ->
     """
     precision, smallest = eps(W.dtype), float(jnp.finfo(W.dtype).tiny) ** 0.5
     # About the rounding in the Gram matrix of unit columns, and in its factorization.
-    shift = (16 * W.shape[1] + 64) * precision
+    least_shift, eye = (16 * W.shape[1] + 64) * precision, np.eye(W.shape[1], dtype=bool)
 
-    def repair(W: Array, passes: Array) -> Array:
+    def repair(W: Array, tried: Array) -> Array:
         # Rounding errors alone can stay inside a subspace for ever, as for a diagonal matrix.
-        jitter = random_block(reseed(seed, passes), (W.shape[0], W.shape[1]), W.dtype)
-        return times(W, 1 / magnitude(W)) + times(jitter, jnp.where(passes > 1, precision, 0))
+        jitter = random_block(reseed(seed, tried), (W.shape[0], W.shape[1]), W.dtype)
+        return times(W, 1 / magnitude(W)) + times(jitter, jnp.where(tried > 1, precision, 0))
 
     def one_pass(state: _Pass) -> _Pass:
-        W, passes, _ = state
-        W = update_if(passes > 0, lambda W: repair(W, passes), W)
+        W, shift, (tried, worked), *_ = state
+        W = update_if(state.stuck if is_kept(HARD) else False, lambda W: repair(W, tried), W)
         removed: Array | float = 0.0
         if basis is not None:
             W, overlap = _split(Dense(basis), W)
             removed = abs2(overlap).sum(axis=0)
         G = inner(W, W)
-        squares = jnp.diagonal(G).real
+        squares = diagonal(G).real
         inverse_lengths = jnp.where(squares > smallest, lax.rsqrt(squares), 0)
-        G = jnp.where(
-            jnp.eye(len(G), dtype=bool), 1, times(G, jnp.outer(inverse_lengths, inverse_lengths))
-        )
-        inverse = adjoint(lapack.shifted_cholesky(G, shift, try_none=True)[0].inverse)
-        growth = times(abs2(inverse), 1 + removed * inverse_lengths**2).sum(axis=1).max()
+        G = times(G, jnp.outer(inverse_lengths, inverse_lengths))
+        L = lapack.cholesky(jnp.where(eye, (1 + shift).astype(G.dtype), G))
+        inverse = lapack.lower_inverse(L)
+        growth = times(abs2(inverse), 1 + removed * inverse_lengths**2).sum(axis=1)
+        # A pivot far below the shift is luck, and its inverse would magnify rounding.
+        sound = abs2(diagonal(L)) > jnp.where(shift == 0, least_shift, shift / 2)
+        tests = inverse_lengths > 0, jnp.isfinite(squares), sound, growth <= _WELL_CONDITIONED
+        in_range, finite, sound, final = jnp.stack(tests).all(axis=1)
 
         # The first pass does not rescale, so it leaves W alone if its squares are out of range.
-        in_range, finite = (inverse_lengths > 0).all(), jnp.isfinite(squares).all()
-        factor = adjoint(times(inverse, inverse_lengths))
-        factor = jnp.where(in_range | (passes > 0), factor, jnp.eye(len(G), dtype=G.dtype))
-        done = (in_range & (growth <= _WELL_CONDITIONED)) | (~finite & (passes > 0))
-        return _Pass(matmul(W, factor), passes + 1, done)
+        in_range &= finite
+        hopeless = ~finite & (tried > 0)
+        works = (sound & (in_range | (tried > 0))) | hopeless
+        factor = jnp.where(works, adjoint(times(inverse, inverse_lengths)), eye.astype(G.dtype))
+        done = (works & in_range & final & (shift == 0)) | hopeless
+        stuck = ~done & (~in_range | (works & (worked + 1 >= _USUAL_PASSES)))
+        rarely(stuck, HARD)
+        shift = jnp.where(sound, 0, jnp.maximum(4 * shift, least_shift))
+        counts = jnp.stack([tried + 1, worked + works.astype(jnp.int32)])
+        return _Pass(matmul(W, factor), shift, counts, stuck, done | (tried + 1 >= _MAX_PASSES))
 
-    start = _Pass(W, jnp.int32(0), jnp.bool_(False))
-    return while_loop(lambda s: ~s.done & (s.passes < _MAX_PASSES), one_pass, start).W
+    no = jnp.bool_(False)
+    start = _Pass(W, jnp.zeros((), real_dtype(W.dtype)), jnp.asarray(np.zeros(2, np.int32)), no, no)
+    return while_loop(lambda state: ~state.done, one_pass, start).W
 
 
 @custom_jvp

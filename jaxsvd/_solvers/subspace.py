@@ -18,6 +18,7 @@ from jaxsvd._base.precision import (
     abs2,
     column_dots,
     column_norms,
+    diagonal,
     hermitian_part,
     inner,
     magnitude,
@@ -27,6 +28,7 @@ from jaxsvd._base.precision import (
     rescale,
     times,
 )
+from jaxsvd._base.rare import rarely
 from jaxsvd._operators.conversion import stored_part
 from jaxsvd._operators.protocol import Operator
 from jaxsvd._solvers.dense_spectra import (
@@ -39,7 +41,7 @@ from jaxsvd._solvers.dense_spectra import (
 )
 from jaxsvd._solvers.krylov_plan import plan_krylov
 from jaxsvd._solvers.partial_spectrum import Settings, default_max_iters, solve_spectrum, warm_width
-from jaxsvd._solvers.qr import orthonormalize, project_out
+from jaxsvd._solvers.qr import HARD, orthonormalize, project_out
 from jaxsvd._solvers.semidefinite import Linear, solve_semidefinite
 from jaxsvd._solvers.ties import separate_ties, with_diagonal
 
@@ -85,7 +87,7 @@ class _Sides(NamedTuple):
 
     def values(self) -> tuple[Array, Array]:
         """S, and the rest of the core. As U spans A V, that holds all of ``A v - s u``."""
-        S = lax.cummin(jnp.abs(jnp.diagonal(self.core)))
+        S = lax.cummin(jnp.abs(diagonal(self.core)))
         return S, self.core - jnp.diag(S).astype(self.core.dtype)
 
 
@@ -95,7 +97,7 @@ def _turn(sides: _Sides) -> _Sides:
     The QR has already taken them out of the values, which may have changed their order.
     """
     U, V, C = sides
-    sizes, eye = jnp.abs(jnp.diagonal(C)), jnp.eye(len(C), dtype=C.dtype)
+    sizes, eye = jnp.abs(diagonal(C)), jnp.eye(len(C), dtype=C.dtype)
     P, Q = ((eye + X)[:, jnp.argsort(-sizes)] for X in small_turns(C, sizes, hermitian=False))
     return _Sides(matmul(U, P), matmul(V, Q), inner(P, matmul(C, Q)))
 
@@ -116,7 +118,8 @@ def _polish_triplets(
     sides = _Sides(U, V, jnp.triu(inner(U, Y), 1) + jnp.diag(column_dots(U, Y)))
     S, rest = sides.values()
     # Half the stopping rule's margin leaves the other half to the rounding of the caller's check.
-    sides = update_if(jnp.any(lengths(rest) > tol * S + 5 * rounding), _turn, sides)
+    mixed = jnp.any(lengths(rest) > tol * S + 5 * rounding)
+    sides = update_if(rarely(mixed, HARD), _turn, sides)
     (U, V, _), (S, rest) = sides, sides.values()
 
     def recomputed() -> Array:
@@ -170,7 +173,7 @@ def _polish_pairs(op: Operator, k: int, which: str, spectrum: Spectrum, tol: Arr
         better = (excess(new) < excess(found)) & (column_norms(kept) > 0.5).all()
         return select(better, new, found)
 
-    return replace_if(found.converged & (excess(found) > 1), refined, found)
+    return replace_if(rarely(found.converged & (excess(found) > 1), HARD), refined, found)
 
 
 def _rayleigh_ritz(op: Operator, which: str, V: Array) -> tuple[Array, Array, Array]:

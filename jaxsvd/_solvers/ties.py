@@ -7,7 +7,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._base.old_jax import custom_jvp
-from jaxsvd._base.precision import adjoint, eps, inner, magnitude, matmul, reciprocal, times
+from jaxsvd._base.precision import (
+    adjoint,
+    diagonal,
+    eps,
+    inner,
+    magnitude,
+    matmul,
+    reciprocal,
+    times,
+)
 
 Triplets = tuple[Array, Array, Array]
 
@@ -97,7 +106,7 @@ def rotation_rates(D: Array, S: Array, *, hermitian: bool) -> tuple[Array, Array
 def _diagonalize(C: Array, hermitian: bool) -> Triplets:
     """``C = P diag(S) Q^H`` for a C that is diagonal in value: only the derivative does work."""
     eye = jnp.eye(len(C), dtype=C.dtype)
-    return eye, jnp.diagonal(C).real, eye
+    return eye, diagonal(C).real, eye
 
 
 @_diagonalize.defjvp
@@ -107,13 +116,13 @@ def _diagonalize_jvp(
     P, S, Q = _diagonalize(primals[0], hermitian)
     D = inner(P, matmul(tangents[0], Q))
     left, right = rotation_rates(D, S, hermitian=hermitian)
-    return (P, S, Q), (matmul(P, left), jnp.diagonal(D).real, matmul(Q, right))
+    return (P, S, Q), (matmul(P, left), diagonal(D).real, matmul(Q, right))
 
 
 @functools.partial(custom_jvp, nondiff_argnums=(3,))
 def split_core(U: Array, C: Array, V: Array, hermitian: bool) -> Triplets:
     """The factors of ``U @ C @ V^H``, for a core that is diagonal in value."""
-    return U, jnp.diagonal(C).real, V
+    return U, diagonal(C).real, V
 
 
 @split_core.defjvp
