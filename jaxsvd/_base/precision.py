@@ -1,5 +1,6 @@
 """Full-precision products, and arithmetic that neither overflows nor promotes types."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -7,7 +8,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxsvd._base.blocks import Block, sum_blocks
 from jaxsvd._base.old_jax import times_vector
+from jaxsvd._base.routes import tuning
+
+# Widening vectors this long all at once would take as much memory as a whole Krylov basis.
+_LONG_SUM = 2**21
 
 
 def eps(dtype: DTypeLike) -> float:
@@ -23,13 +29,27 @@ def real_dtype(dtype: DTypeLike) -> np.dtype:
 def matmul(A: Array, B: Array) -> Array:
     """``A @ B`` in full precision; the default is TF32 on GPU and bfloat16 on TPU."""
     if A.ndim == B.ndim == 2 and _summed_serially(len(A), len(B), B.shape[1]):
-        rows, columns = len(A), B.shape[1]
-        A = jnp.pad(A, ((0, max(4 - rows, 0)), (0, 0)))
-        B = jnp.pad(B, ((0, 0), (0, max(4 - columns, 0))))
-        return matmul(A, B)[:rows, :columns]
+        if len(B) < _LONG_SUM:
+            return _widened(A, B)
+        precise = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+        return lax.platform_dependent(A, B, cpu=_widened_in_blocks, default=precise)
     if A.ndim == 2 and B.shape[1:] in ((), (1,)):
         return times_vector(A, B)
     return jnp.matmul(A, B, precision=lax.Precision.HIGHEST)
+
+
+def _widened(A: Array, B: Array) -> Array:
+    rows, columns = len(A), B.shape[1]
+    A = jnp.pad(A, ((0, max(4 - rows, 0)), (0, 0)))
+    B = jnp.pad(B, ((0, 0), (0, max(4 - columns, 0))))
+    return matmul(A, B)[:rows, :columns]
+
+
+def _widened_in_blocks(A: Array, B: Array) -> Array:
+    def part(block: Block) -> Array:
+        return _widened(times(block.of(A, axis=1), block.is_new), block.of(B))
+
+    return sum_blocks(part, len(B), tuning().block_rows and _LONG_SUM // 32)
 
 
 def _summed_serially(rows: int, terms: int, columns: int) -> bool:
