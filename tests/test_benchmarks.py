@@ -40,6 +40,7 @@ def run(*arguments):
 
 def test_every_public_function_is_timed(suite):
     public = {name for name in jaxsvd.__all__ if inspect.isfunction(getattr(jaxsvd, name))}
+    public.add("optax.orthogonalize")
     assert {row.name.split("`")[1] for row in suite.run.rows(["functions"])} == public
 
 

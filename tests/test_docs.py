@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import jaxsvd
+import jaxsvd.optax
 import jaxsvd.plot
 
 ROOT = Path(__file__).parents[1]
@@ -15,6 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PUBLIC = {name: getattr(jaxsvd, name) for name in jaxsvd.__all__} | {
     f"plot.{name}": getattr(jaxsvd.plot, name) for name in jaxsvd.plot.__all__
 }
+PUBLIC |= {f"optax.{name}": getattr(jaxsvd.optax, name) for name in jaxsvd.optax.__all__}
 ENTRIES = re.findall(
     r"^### `(\S+)`\n(.*?)(?=^#|\Z)", (ROOT / "docs/api.md").read_text("utf-8"), re.M | re.S
 )

@@ -153,6 +153,13 @@ def product(xp, A, X):
     return A @ X
 
 
+def orthogonalized(*gradients):
+    import jaxsvd.optax
+
+    step = jaxsvd.optax.orthogonalize(num_iters=3)
+    return step.update(gradients, step.init(gradients))[0]
+
+
 def table(k):
     """Each function's case and inputs."""
     roma = {"arrays": "torch", "ways": "dense grad", "needs": "roma"}
@@ -323,6 +330,21 @@ def table(k):
                 approximate=True,
             ),
             Inputs(decaying(1531, 641), small=decaying(61, 37)),
+        ),
+        "optax.orthogonalize": (
+            # Each side takes the fewest steps that come as near as optax's default of five.
+            Case(
+                orthogonalized,
+                lambda xp, *gradients: [F.nearest_orthogonal(xp, G) for G in gradients],
+                [
+                    library(
+                        "optax", L.muon_step, "jax", settings=steps(3, 4, 5), needs="optax.contrib"
+                    )
+                ],
+                checked=lambda updates: np.concatenate([np.ravel(U) for U in updates]),
+                tolerance=0.23,
+            ),
+            Inputs(Input(inputs.transformer_layer, (384,), (DECAY,)), grad=False),
         ),
         "nearest_rotation": (
             by_formula(

@@ -79,6 +79,13 @@ def planted(shape, spectrum, *, rng):
     return ((U * _values(spectrum, min(shape))) @ V.T,)
 
 
+def transformer_layer(shape, spectrum, *, rng):
+    """Gradients of attention's two matrices, and of the two of a feed-forward block."""
+    (d,) = shape
+    shapes = (d, 3 * d), (d, d), (d, 4 * d), (4 * d, d)
+    return tuple(planted(shape, spectrum, rng=rng)[0] for shape in shapes)
+
+
 def offset(shape, spectrum, *, rng):
     (A,) = planted(shape, spectrum, rng=rng)
     return (A + A.std() * normal(rng, shape[1]),)

@@ -173,6 +173,14 @@ def muon(xp, A):
     return orthogonalize_via_newton_schulz(A, xp.array([3.4445, -4.775, 2.0315], A.dtype))
 
 
+def muon_step(xp, *gradients, steps):
+    from optax.contrib import MuonDimensionNumbers, scale_by_muon
+
+    axes = tuple(MuonDimensionNumbers() for _ in gradients)
+    step = scale_by_muon(ns_steps=steps, beta=0.0, nesterov=False, weight_dimension_numbers=axes)
+    return step.update(gradients, step.init(gradients))[0]
+
+
 def scipy_procrustes(xp, X, Y):
     return scipy.linalg.orthogonal_procrustes(X, Y, check_finite=False)
 
