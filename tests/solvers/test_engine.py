@@ -43,24 +43,25 @@ def route(request, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("route", "d", "dtype"),
+    ("route", "d", "dtype", "k"),
     [
-        ("gram", D, np.float32),
-        ("late gram", D, np.float64),
-        ("passes, filter", D, np.float32),
-        ("direct", 100, np.float32),
+        ("gram", D, np.float32, K),
+        ("late gram", D, np.float64, K),
+        ("passes, filter", D, np.float32, K),
+        ("passes", D, np.float32, 1),
+        ("direct", 100, np.float32, K),
     ],
     indirect=["route"],
 )
-def test_singular_values(route, d, dtype):
+def test_singular_values(route, d, dtype, k):
     for case in route:
         S = spectrum(*case, d)
         A = (U[:, :d] * S @ (V if d == D else orthonormal((d, d))).T).astype(dtype)
-        fit = jaxsvd.svd(A, K)
+        fit = jaxsvd.svd(A, k)
         A, (left, values, right) = wide(A), map(wide, fit)
         sides = A @ right.T - left * values, A.T @ left - right.T * values
         residuals = np.maximum(*(np.linalg.norm(R, axis=0) for R in sides))
-        assert_accurate(case, fit, values, S[:K], residuals, S[0])
+        assert_accurate(case, fit, values, S[:k], residuals, S[0])
         assert_orthonormal(right.T, 50 * np.finfo(dtype).eps)
 
 
