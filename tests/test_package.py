@@ -44,6 +44,13 @@ def test_only_the_lowest_layers_know_jax_sparse_and_nothing_uses_private_jax():
         assert not [name for name in imports(path) if name.startswith(banned)], path
 
 
+def test_loops_and_branches_are_those_of_control():
+    raw = {f"lax.{f}" for f in ("scan", "fori_loop", "while_loop", "cond", "custom_linear_solve")}
+    for path in set(PACKAGE.glob("*/*.py")) - {PACKAGE / "_base" / "control.py"}:
+        nodes = ast.walk(ast.parse(path.read_text()))
+        assert not raw & {ast.unparse(x) for x in nodes if isinstance(x, ast.Attribute)}, path
+
+
 def test_no_module_imports_an_underscore_name_of_another():
     for path in PACKAGE.glob("*/*.py"):
         assert not [name for name in imports(path) if name.rpartition(".")[2][0] == "_"], path

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsvd._base.rare import Report, current_report, reporting
-from jaxsvd._base.varying import agreeing
+from jaxsvd._base.varying import agreeing, inside_shard_map, varying_axes
 
 T = TypeVar("T")
 
@@ -89,6 +89,37 @@ def scan(
         return lax.scan(trip, alike(state), xs, **options)
 
     return agreeing(trace, state)
+
+
+def linear_solve(
+    equation: Callable[[T], T],
+    B: T,
+    solve: Callable[[Any, T], T],
+    transpose_solve: Callable[[Any, T], T] | None = None,
+    symmetric: bool = False,
+) -> T:
+    """``lax.custom_linear_solve``.
+
+    Inside ``shard_map``, that traces its functions and only then casts all that they close over to
+    vary alike, after which their traces no longer type-check. So the equation's own casts are moved
+    out of it by linearizing, and the solvers, which are never differentiated, are hidden in calls.
+    """
+    if not inside_shard_map():
+        return lax.custom_linear_solve(equation, B, solve, transpose_solve, symmetric)
+
+    def hidden(f: Any) -> Any:
+        return f and (lambda matvec, B: jax.jit(functools.partial(f, matvec))(B))
+
+    def trace(alike: Callable[[Any], Any]) -> T:
+        _, linear = jax.linearize(lambda X: alike(equation(X)), known := alike(B))
+        X = lax.custom_linear_solve(
+            linear, known, hidden(solve), hidden(transpose_solve), symmetric
+        )
+        # Where the equation sums over the devices, each has found the same solution.
+        summed = varying_axes(X) - varying_axes(known)
+        return lax.pmean(X, tuple(sorted(summed, key=str))) if summed else X
+
+    return agreeing(trace, B)
 
 
 def _cond(flag: Array, chosen: Callable[..., T], otherwise: Callable[..., T], *args: Any) -> T:

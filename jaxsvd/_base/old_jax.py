@@ -22,12 +22,13 @@ from typing import Any, Generic, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Jaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxsvd._base.control import as_one_stack
 from jaxsvd._base.rare import current_report
+from jaxsvd._base.varying import as_varying, inside_shard_map, varying_axes
 
 T = TypeVar("T")
 
@@ -49,6 +50,7 @@ class custom_jvp(Generic[T]):
 
     An output must be mapped if its tangent is, so all are if any argument is. A function is spared
     that if it is ``separable``: each output reads all the arguments that its tangent reads.
+    Inside ``shard_map`` all outputs and tangents come to vary over the same axes.
     """
 
     def __init__(
@@ -65,13 +67,18 @@ class custom_jvp(Generic[T]):
 
     def _align(self, outputs: T, arguments: object) -> T:
         mark = _batch_first.bind(False, *jax.tree.leaves(() if self._separable else arguments))
+        if inside_shard_map():
+            outputs = as_varying(outputs, varying_axes(outputs))
         return jax.tree.map(lambda y: _batch_first.bind(y, mark), outputs)
 
     def defjvp(self, rule: Callable[..., tuple[T, T]], symbolic_zeros: bool = False) -> None:
         @functools.wraps(rule)
         def aligned(*args: Any) -> tuple[T, T]:
             outputs, slopes = rule(*args)
-            return self._align(outputs, args[-2]), slopes
+            outputs = self._align(outputs, args[-2])
+            if inside_shard_map():
+                slopes = jax.tree.map(_as_tangent, outputs, slopes)
+            return outputs, slopes
 
         self._ruled.defjvp(aligned, symbolic_zeros)
 
@@ -85,6 +92,13 @@ class custom_jvp(Generic[T]):
             lambda traced: self._ruled(*(traced.get(i, x) for i, x in enumerate(args)), **kwargs),
             traced,
         )
+
+
+def _as_tangent(y: Array, slope: Any) -> Any:
+    """The slope, marked as varying over the mesh as y does."""
+    if (symbolic := isinstance(slope, SymbolicZero)) or slope.dtype == jax.dtypes.float0:
+        return zero_from_primal(y, symbolic_zeros=symbolic)
+    return as_varying(slope, varying_axes(y))
 
 
 # Its first operand. Under vmap that is mapped along the first axis if any operand is mapped.

@@ -100,6 +100,10 @@ class Space(NamedTuple):
     def dtype(self) -> np.dtype:
         return working_dtype(*(leaf.dtype for leaf in self.leaves))
 
+    def zeros(self) -> list[Array]:
+        """The leaves of the zero vector."""
+        return self.split(jnp.zeros(self.size, self.dtype))
+
     def split(self, x: Array) -> list[Array]:
         """The leaves of a flat vector, each in its own type."""
         ends = itertools.accumulate(math.prod(leaf.shape) for leaf in self.leaves[:-1])
@@ -173,6 +177,11 @@ class Matvec(Operator):
         return space.tree.unflatten(space.split(x))
 
     def _matvec(self, x: Array) -> Array:
+        if more := varying_axes(x) - _varying(*self.source.leaves):
+            raise TypeError(
+                f"the vectors vary over the mesh axes {set(more)}, but the operator's like or "
+                "params do not; cast those with jax.lax.pcast(..., to='varying')"
+            )
         leaves, dtype = self.forward(self.source.split(x)), self.dtype
         y = jnp.concatenate([jnp.ravel(leaf).astype(dtype) for leaf in leaves])
         return y if self.fault is None else times(y, 1 + lax.stop_gradient(self.fault))
@@ -236,6 +245,10 @@ def from_matvec(
     source, args = Space.of(like, "like"), _arguments(args)
     forward = _record(f, "f", source, args)
     target = Space.of(forward.output, "the output of f")
+    if _varying(*target.leaves) - _varying(*source.leaves):
+        # Each device has an operator of its own, so the vectors that a solver gives it vary too.
+        like = as_varying(source.tree.unflatten(source.zeros()), _varying(*target.leaves))
+        return from_matvec(f, like, args=args, rmatvec=rmatvec, hermitian=hermitian)
     if len({leaf.dtype.kind == "c" for leaf in source.leaves + target.leaves}) > 1:
         raise TypeError(
             "like and the output of f must be all real or all complex, "

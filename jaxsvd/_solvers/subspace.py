@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxsvd._base.control import fori_loop, replace_if, select, update_if
+from jaxsvd._base.control import fori_loop, linear_solve, replace_if, select, update_if
 from jaxsvd._base.precision import (
     abs2,
     column_dots,
@@ -292,14 +292,14 @@ def turning_rate(op: Operator, which: str, core: Core, tol: Array, B: Array) -> 
 def _solve_hermitian(equation: Linear, B: Array, solve: Linear) -> Array:
     """``solve(B)``, with the derivatives that follow from ``equation(X) = B``."""
     if B.dtype.kind != "c":
-        return lax.custom_linear_solve(equation, B, lambda _, B: solve(B), symmetric=True)
+        return linear_solve(equation, B, lambda _, B: solve(B), symmetric=True)
 
     # On real and imaginary parts a Hermitian map is symmetric, so it is never transposed.
     def on_parts(f: Linear, parts: tuple[Array, Array]) -> tuple[Array, Array]:
         Y = f(lax.complex(*parts))
         return Y.real, Y.imag
 
-    parts = lax.custom_linear_solve(
+    parts = linear_solve(
         functools.partial(on_parts, equation),
         (B.real, B.imag),
         lambda _, parts: on_parts(solve, parts),

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._base import lapack
-from jaxsvd._base.control import as_one_stack
+from jaxsvd._base.control import as_one_stack, linear_solve
 from jaxsvd._base.precision import adjoint, eps, finite_or_zero, reciprocal, times
 from jaxsvd._base.stacks import product
 from jaxsvd._solvers.closed_forms import small_eigh, suits_closed_form
@@ -41,7 +41,7 @@ def in_basis(V: Array, kernel: Array) -> Linear:
 
 def solve_sylvester(left: Array, right: Array, C: Array, inverse: Linear) -> Array:
     """K with ``left K + K right = C``, for Hermitian matrices, given that map's pseudo-inverse."""
-    return lax.custom_linear_solve(
+    return linear_solve(
         lambda K: product(left, K) + product(K, right),
         C,
         solve=lambda _, C: inverse(C),
