@@ -142,6 +142,13 @@ class Padding(NamedTuple):
     rows: int
 
 
+def host_shape(A: Matrix) -> tuple[int, ...]:
+    """The shape of unchecked input. A list is judged by its first item, and is not converted."""
+    if isinstance(A, list | tuple):
+        return (len(A), *host_shape(A[0])) if A else (0,)
+    return tuple(getattr(A, "shape", ()))
+
+
 def padded_rows(*views: Matrix, weights: Weights = None) -> Padding | None:
     """The padding for matrices or stacks with the same rows, if all of them are host data.
 
@@ -151,10 +158,7 @@ def padded_rows(*views: Matrix, weights: Weights = None) -> Padding | None:
     on_host = all(is_host_dense(A) or scipy.sparse.issparse(A) for A in views)
     if not on_host or not is_on_host(weights):
         return None
-    try:
-        shapes = [tuple(np.shape(A)) for A in views]
-    except (TypeError, ValueError):
-        return None
+    shapes = [host_shape(A) for A in views]
     if any(len(shape) < 2 or 0 in shape or shape[-2] != shapes[0][-2] for shape in shapes):
         return None
     count = shapes[0][-2]
@@ -187,12 +191,16 @@ def with_empty_rows(A: scipy.sparse.sparray, rows: int) -> scipy.sparse.sparray:
 
 
 def _to_device(A: np.ndarray, dtype: np.dtype, name: str, rows: int | None = None) -> Array:
+    return jax.device_put(host_copy(A, dtype, name, rows))
+
+
+def host_copy(A: np.ndarray, dtype: np.dtype, name: str, rows: int | None = None) -> np.ndarray:
     """Convert in NumPy, because JAX would first wrap int64 around to int32."""
     whole, out = padded_empty(A.shape, dtype, rows)
     with refusing_overflow(A, out, name):
         out[...] = A
     check_not_vanished([A], dtype, name)
-    return jax.device_put(whole)
+    return whole
 
 
 @contextlib.contextmanager

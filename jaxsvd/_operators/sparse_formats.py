@@ -5,6 +5,7 @@ accelerator. SciPy takes concrete values along. Otherwise the indices are sorted
 `Pattern`, and the values follow by differentiable gathers.
 """
 
+import copy
 import functools
 import math
 from types import ModuleType
@@ -18,12 +19,21 @@ from jax import Array, lax
 from jax.experimental.sparse import BCOO, BCSR
 
 from jaxsvd._base.blocks import take
-from jaxsvd._base.inputs import Matrix, as_array, as_compressed, is_half, is_traced
+from jaxsvd._base.inputs import (
+    Matrix,
+    as_array,
+    as_compressed,
+    host_copy,
+    is_half,
+    is_traced,
+    working_dtype,
+)
+from jaxsvd._base.padding import padded_length
 from jaxsvd._base.programs import program
 from jaxsvd._base.routes import tuning
 from jaxsvd._base.varying import as_varying, varying_axes
 from jaxsvd._operators.sparse import Sparse
-from jaxsvd._operators.sparse_layout import Indices, Layout, pack
+from jaxsvd._operators.sparse_layout import Indices, Layout, pack, pack_on_host
 from jaxsvd._operators.tracing import own_copy
 
 SparseMatrix: TypeAlias = BCOO | BCSR | scipy.sparse.sparray
@@ -38,8 +48,13 @@ def from_sparse(A: Matrix, name: str) -> Sparse:
     if size == 0:
         return _from_scipy(scipy.sparse.csr_array(A.shape, dtype=dtype), 1, name)
     if tuning().sorts_on_host and scipy.sparse.issparse(A):
-        return _from_scipy(A, size, name)
+        return _from_scipy(A, padded_length(size), name)
     values, rows, columns = coordinates(A, name)
+    if scipy.sparse.issparse(A):
+        # The added entries are out of range, and so are dropped.
+        size = padded_length(size)
+        values, columns = _padded(np.asarray(values), size), _padded(np.asarray(columns), size)
+        rows = np.pad(rows, (0, size - rows.size), constant_values=A.shape[0])
     if not tuning().sorts_on_host or is_traced(rows, columns):
         pattern = _sort_in_program(rows, columns, A.shape)
     elif is_traced(values):
@@ -156,13 +171,13 @@ def _padded(x: np.ndarray, size: int) -> np.ndarray:
 
 def _from_scipy(A: Compressed, size: int, name: str) -> Sparse:
     """Padding to the input's ``size`` makes shapes independent of how many entries were merged."""
+    if A.dtype != (dtype := working_dtype(A.dtype)):
+        A = copy.copy(A)
+        A.data = host_copy(A.data, dtype, name)
 
     def packed(B: Compressed, width: int) -> tuple[Array, Layout]:
-        values = as_array(_padded(B.data, size), name)
-        indices = own_copy(_padded(B.indices, size), np.dtype(np.int32))
-        return pack(values, indices, B.indptr.astype(np.int32), width)
+        return pack_on_host(B.data, B.indices, B.indptr, width, size)
 
-    # The first packing runs on the device while SciPy transposes.
     return Sparse.of(packed(A.tocsr(), A.shape[1]), packed(A.tocsc(), A.shape[0]))
 
 
@@ -246,11 +261,7 @@ def from_pattern(values: Array, pattern: Pattern, boolean: bool) -> Sparse:
     values = jnp.zeros_like(values).at[pattern.slots].add(values, mode="drop")
     if boolean:
         values = jnp.minimum(values, 1)
-    by_row = pack(values, jnp.asarray(pattern.columns), pattern.row_pointers, d)
-    by_column = pack(
-        take(values, jnp.asarray(pattern.order)),
-        jnp.asarray(pattern.rows),
-        pattern.column_pointers,
-        n,
-    )
+    _, row_pointers, columns, order, column_pointers, rows = map(jnp.asarray, pattern)
+    by_row = pack(values, columns, row_pointers, d)
+    by_column = pack(take(values, order), rows, column_pointers, n)
     return Sparse.of(by_row, by_column)

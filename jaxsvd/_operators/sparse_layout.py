@@ -6,7 +6,7 @@ CPU about twice as fast as its own CSR kernel. Adding short partial sums also ke
 accurate. All shapes depend on the matrix's shape and its number of entries alone.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxsvd._base.blocks import Block, take
 from jaxsvd._base.control import fori_loop, scan
-from jaxsvd._base.programs import program
+from jaxsvd._base.inputs import aligned_empty
 from jaxsvd._base.routes import tuning
 from jaxsvd._base.varying import as_varying, varying_axes
 
@@ -41,10 +41,12 @@ class Layout(NamedTuple):
     levels: tuple[Groups, ...]  # From pieces to rows.
 
 
-def _owners(pointers: Indices, items: int) -> Array:
-    xp = pointers.__array_namespace__()
-    owners = xp.searchsorted(pointers[1:], xp.arange(items, dtype="int32"), side="right")
-    return owners.astype("int32")
+def _owners(pointers: Indices, items: int) -> Any:
+    if isinstance(pointers, np.ndarray):
+        counts = np.diff(pointers, append=items)
+        return np.repeat(np.arange(len(pointers), dtype=np.int32), counts)
+    places = jnp.arange(items, dtype=jnp.int32)
+    return jnp.searchsorted(pointers[1:], places, side="right").astype(jnp.int32)
 
 
 def _cut(pointers: Indices, items: int, width: int) -> tuple[Groups, Array]:
@@ -52,33 +54,54 @@ def _cut(pointers: Indices, items: int, width: int) -> tuple[Groups, Array]:
     xp, groups = pointers.__array_namespace__(), pointers.size - 1
     size = min(items, (items + groups * (width - 1)) // width)
     counts = (pointers[1:] - pointers[:-1] + (width - 1)) // width
-    starts = xp.pad(xp.cumsum(counts, dtype="int32"), (1, 0))
+    starts = xp.concat([xp.zeros(1, dtype="int32"), xp.cumsum(counts, dtype="int32")])
     owners = _owners(starts, size + 1)
-    offsets = (xp.arange(size + 1, dtype="int32") - starts[owners]) * width
-    return Groups(starts, owners[:-1]), pointers[owners] + xp.where(owners < groups, offsets, 0)
+    bounds = xp.arange(size + 1, dtype="int32") * width + xp.take(pointers - starts * width, owners)
+    return Groups(starts, owners[:-1]), xp.minimum(bounds, pointers[-1])
 
 
-def pack(values: Array, columns: Array, pointers: Indices, d: int) -> tuple[Array, Layout]:
-    """Lay out a CSR matrix with d columns. NumPy pointers are cut by NumPy, with no compilation."""
+def _pieces(pointers: Indices, size: int, d: int) -> tuple[int, Array, Array, tuple[Groups, ...]]:
+    """For up to ``size`` entries in d columns: the pieces' width, bounds, rows and levels."""
     # Padding at most doubles the entries.
-    widest = tuning().piece_width
-    width = min(widest, 1 << (max(values.size // (pointers.size - 1), 1).bit_length() - 1))
-    rows, bounds = _cut(pointers, values.size, width)
+    width = min(tuning().piece_width, 1 << (max(size // (pointers.size - 1), 1).bit_length() - 1))
+    rows, bounds = _cut(pointers, size, width)
     levels: tuple[Groups, ...] = (rows,)
-    if min(d, values.size) > _LONGEST_SUM * width:
+    if min(d, size) > _LONGEST_SUM * width:
         runs, run_bounds = _cut(rows.pointers, rows.owners.size, _LONGEST_SUM // 2)
         levels = Groups(run_bounds, _owners(run_bounds, rows.owners.size)), runs
-    values, columns = _fill(values, columns, bounds, width, d)
-    return values, Layout(columns, *jax.tree.map(jnp.asarray, (rows.owners, levels)))
+    return width, bounds, rows.owners, levels
 
 
-@program("width", "d")
-def _fill(values: Array, columns: Array, bounds: Array, width: int, d: int) -> tuple[Array, Array]:
+def _index_type(d: int) -> np.dtype:
+    return np.dtype(np.uint16 if d < 2**16 else np.int32)
+
+
+def pack(values: Array, columns: Array, pointers: Array, d: int) -> tuple[Array, Layout]:
+    """Lay out a CSR matrix with d columns, inside a program."""
+    width, bounds, rows, levels = _pieces(pointers, values.size, d)
     places = bounds[:-1, None] + jnp.arange(width, dtype=jnp.int32)[None, :]
     real = places < bounds[1:, None]
     places = jnp.where(real, places, 0)
-    columns = jnp.where(real, take(columns, places), d).astype("uint16" if d < 2**16 else "int32")
-    return jnp.where(real, take(values, places), 0), columns
+    columns = jnp.where(real, take(columns, places), d).astype(_index_type(d))
+    return jnp.where(real, take(values, places), 0), Layout(columns, rows, levels)
+
+
+def pack_on_host(
+    values: np.ndarray, columns: np.ndarray, pointers: np.ndarray, d: int, size: int
+) -> tuple[Array, Layout]:
+    """`pack` with room for ``size`` entries. It is the one copy of them, and compiles nothing."""
+    width, bounds, rows, levels = _pieces(pointers.astype(np.int32), size, d)
+    real = np.tri(width + 1, width, -1, bool).take(np.diff(bounds), axis=0).ravel()
+
+    def spread(entries: np.ndarray, padding: int) -> np.ndarray:
+        out = aligned_empty(real.shape, entries.dtype)
+        out.fill(padding)
+        out[real] = entries[: pointers[-1]]
+        return out.reshape(-1, width)
+
+    columns = spread(columns.astype(_index_type(d), copy=False), d)
+    with jax.core.eval_context():
+        return jax.device_put((spread(values, 0), Layout(columns, rows, levels)))  # type: ignore[arg-type]
 
 
 def sum_pieces(X: Array, levels: tuple[Groups, ...]) -> Array:

@@ -140,5 +140,5 @@ def test_padding_adds_rows_of_zeros_without_weight(form, X):
 
 def test_only_host_data_of_one_length_is_padded():
     assert padded_rows(np.stack([STEPS, STEPS]), STEPS).count == len(STEPS)
-    for other in jax.numpy.asarray(STEPS), STEPS[1:], STEPS[0], [[1], [1, 2]]:
+    for other in jax.numpy.asarray(STEPS), STEPS[1:], STEPS[0], [], [[]]:
         assert padded_rows(STEPS, other) is None
