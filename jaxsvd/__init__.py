@@ -10,6 +10,7 @@ from jaxsvd._decompose.polar import PolarResult, nearest_rotation, polar, polar_
 from jaxsvd._decompose.randomized import RandomizedSVDResult, randomized_svd
 from jaxsvd._decompose.roots import inv_sqrtm_psd, sqrtm_psd
 from jaxsvd._decompose.sketch import sketch
+from jaxsvd._decompose.spectral_map import spectral_map, svdvals
 from jaxsvd._decompose.svd import SVDResult, low_rank, svd
 from jaxsvd._estimate.effective_rank import estimate_intrinsic_dim, estimate_stable_rank
 from jaxsvd._estimate.norm import NormStepResult, spectral_norm, spectral_norm_step
@@ -78,11 +79,13 @@ __all__ = [
     "procrustes_loss",
     "randomized_svd",
     "sketch",
+    "spectral_map",
     "spectral_norm",
     "spectral_norm_step",
     "sqrtm_psd",
     "summarize",
     "svd",
+    "svdvals",
     "whitening",
 ]
 

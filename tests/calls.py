@@ -38,6 +38,8 @@ TALL = {
     "svd": lambda X: jaxsvd.svd(X, 2),
     "randomized_svd": lambda X: jaxsvd.randomized_svd(X, 2, key=key(), oversample=2, num_iters=1),
     "low_rank": lambda X: jaxsvd.low_rank(X, 2),
+    "svdvals": jaxsvd.svdvals,
+    "spectral_map": lambda X: jaxsvd.spectral_map(X, jnp.tanh),
     "pca": lambda X: applied(jaxsvd.pca(X, 2, weights=jnp.exp(X[:, 0])), X),
     "polar": jaxsvd.polar,
     "polar_factor": jaxsvd.polar_factor,

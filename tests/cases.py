@@ -59,6 +59,8 @@ FUNCTIONS = {
     **case("svd", {"A": X}, TRIPLETS, k=2),
     **case("randomized_svd", {"A": X}, TRIPLETS, k=2, key=KEY, num_iters=0),
     **case("low_rank", {"A": X}, 1, k=2),
+    **case("svdvals", {"A": X}, 1),
+    **case("spectral_map", {"A": X}, 1, f=lambda S: jax.numpy.minimum(S, 0.9 * S[0])),
     **case("eigsh", {"A": C}, {"eigenvalues": 1, "eigenvectors": 0}, k=2),
     **case("sketch", {"A": X}, 1, size=3, key=KEY),
     **case("pca", {"X": X}, {"components": 0, "scores": 1, "explained_variance_ratio": 0}, k=2),

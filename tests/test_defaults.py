@@ -110,6 +110,10 @@ CHECKS = {
     "svd, mapped": Check(jax.vmap(lambda X: product(*jaxsvd.svd(X, K))), truncated),
     "eigsh": Check(gram_and_eigenvalues, lambda X: truncated(X.T @ X)),
     "low_rank": Check(lambda X: jaxsvd.low_rank(X, K), truncated),
+    "svdvals": Check(jaxsvd.svdvals, values),
+    "spectral_map": Check(
+        lambda X: jaxsvd.spectral_map(X, jnp.tanh), lambda X: truncated(X, np.tanh, None)
+    ),
     "randomized_svd": Check(
         lambda X: product(*jaxsvd.randomized_svd(X, K, key=key(), num_iters=8)), truncated
     ),

@@ -124,6 +124,16 @@ def low_rank_by(top, xp, A, k, **setting):
     return (U * S) @ Vh
 
 
+def shrunk_by(top, xp, A, **setting):
+    """Every singular value s becomes ``shrink(s)``."""
+    U, S, Vh = top(xp, A, min(A.shape), **setting)
+    return (U * shrink(S)) @ Vh
+
+
+def shrink(S):
+    return S**3 / (S**2 + 0.01)
+
+
 def coembed_by(top, xp, X, k, **setting):
     rows, columns = X.sum(1)[:, None] ** -0.5, X.sum(0)[None] ** -0.5
     scaled = X * rows * columns

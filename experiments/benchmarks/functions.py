@@ -172,6 +172,19 @@ def table(k):
             Inputs(definite(1499), Input(inputs.hubs, (15_013, 15_013), (40,)), definite(83)),
         ),
         "low_rank": (on_top(partial(jaxsvd.low_rank, k=k), F.low_rank_by, k), LOOPED),
+        "svdvals": (
+            by_formula(jaxsvd.svdvals, "SVD", lambda xp, A: xp.linalg.svdvals(A)),
+            Inputs(decaying(701, 587)),
+        ),
+        "spectral_map": (
+            by_formula(
+                partial(jaxsvd.spectral_map, f=F.shrink),
+                "SVD",
+                partial(F.shrunk_by, F.top_by_svd),
+                others=[spectra.GRAM._replace(f=partial(F.shrunk_by, F.top_by_gram))],
+            ),
+            Inputs(decaying(1499, 401), small=decaying(43, 31)),
+        ),
         "randomized_svd": (
             svd._replace(
                 ours=partial(jaxsvd.randomized_svd, k=k, key=KEY),

@@ -19,10 +19,11 @@ def padded_length(count: int, width: int = 1) -> int:
     return -(-max(count, 1) // step) * step
 
 
-def first_rows(A: Array, n: int) -> Array:
+def first_rows(A: Array, n: int, axis: int = 0) -> Array:
     """``A[:n]``. Slicing a concrete array on its device would compile a program for every n."""
-    if len(A) == n:
+    if A.shape[axis] == n:
         return A
+    part = (slice(None),) * (axis % A.ndim) + (slice(n),)
     if isinstance(A, jax.core.Tracer) or len(A.devices()) > 1:
-        return A[:n]
-    return jax.device_put(np.asarray(A)[:n], A.sharding if A.committed else None)
+        return A[part]
+    return jax.device_put(np.asarray(A)[part], A.sharding if A.committed else None)

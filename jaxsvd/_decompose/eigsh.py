@@ -15,10 +15,10 @@ from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import inner, magnitude, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import Unpacks, pytree, warn_unless_converged
-from jaxsvd._operators.conversion import to_operator
+from jaxsvd._decompose.stacked import over_stack, stack_settings, to_operators
 from jaxsvd._operators.dense_limit import check_rank
 from jaxsvd._operators.protocol import Operator
-from jaxsvd._solvers.partial_spectrum import Settings, as_settings
+from jaxsvd._solvers.partial_spectrum import Settings
 from jaxsvd._solvers.subspace import Core, directional, separated, solve_core, turning_rate
 from jaxsvd._solvers.ties import MAX_MOVE, phases, split_core
 
@@ -42,16 +42,17 @@ class EigshResult(Unpacks):
 
 
 @functools.partial(custom_jvp, nondiff_argnums=(2, 3))
-def _core(op: Operator, settings: Settings, k: int, which: str) -> Core:
+def eigen_core(op: Operator, settings: Settings, k: int, which: str) -> Core:
+    """The k wanted pairs of a Hermitian operator. A derivative separates the ties in C."""
     return solve_core(op.frozen(), k, which, settings)
 
 
-@functools.partial(_core.defjvp, symbolic_zeros=True)
-def _core_jvp(
+@functools.partial(eigen_core.defjvp, symbolic_zeros=True)
+def _eigen_core_jvp(
     k: int, which: str, primals: tuple[Operator, Settings], tangents: tuple[Operator, Settings]
 ) -> tuple[Core, Core]:
     (op, settings), (tangent, _) = primals, tangents
-    _, _, V, spectrum = core = _core(op, settings, k, which)
+    _, _, V, spectrum = core = eigen_core(op, settings, k, which)
     dHV = directional(lambda op: op.matmat(V), op, tangent)
     dV = turning_rate(op, which, core, settings.tol, times(dHV, 1 / magnitude(spectrum.norm)))
     no_change = zero_from_primal(spectrum, symbolic_zeros=True)
@@ -62,10 +63,16 @@ def _core_jvp(
 @program("k", "which")
 def eigen_decomposition(op: Operator, k: int, which: str, settings: Settings) -> EigshResult:
     """`eigsh` of checked input."""
-    _, C, V, spectrum = _core(op.hermitian_part(), lax.stop_gradient(settings), k, which)
+    _, C, V, spectrum = eigen_core(op.hermitian_part(), lax.stop_gradient(settings), k, which)
     _, w, V = split_core(V, C, V, True)
     V = times(V, phases(V))
     return EigshResult(w, V, spectrum.residuals, spectrum.converged, spectrum.num_iters)
+
+
+@program("k", "which")
+@over_stack
+def _eigsh(op: Operator, k: int, settings: Settings, which: str) -> EigshResult:
+    return eigen_decomposition(op, k, which, settings)
 
 
 @entry_point
@@ -87,7 +94,7 @@ def eigsh(
     that is not declared to be.
 
     Args:
-        A: A dense or sparse matrix or an operator, (n, n).
+        A: A dense or sparse matrix, an operator or a stack, (..., n, n).
         k: How many pairs, from 1 to n.
         which: ``"largest"`` or ``"smallest"`` by signed value, or largest in ``"magnitude"``.
         key, init, tol, max_iters: As in `svd`.
@@ -98,10 +105,10 @@ def eigsh(
         >>> print(jaxsvd.eigsh(A, 2)[0], jaxsvd.eigsh(A, 2, which="magnitude")[0])
         [3. 2.] [-4.  3.]
     """
-    op = to_operator(A, "A")
+    op = to_operators(A, "A")
     check_square(op.shape, "A", " (svd takes any shape)")
     k = check_rank(k, op)
     which = check_choice(which, "which", ("largest", "smallest", "magnitude"))
     init = init.eigenvectors if isinstance(init, EigshResult) else init
-    settings = as_settings(op, key=key, init=init, tol=tol, max_iters=max_iters)
-    return warn_unless_converged(eigen_decomposition(op, k, which, settings), "eigsh", A=op)
+    settings = stack_settings(op, key=key, init=init, tol=tol, max_iters=max_iters)
+    return warn_unless_converged(_eigsh(op, k, settings, which), "eigsh", A=op)

@@ -1,18 +1,24 @@
 """The truncated SVD, and the best low-rank approximation."""
 
+import dataclasses
+
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix
-from jaxsvd._base.precision import adjoint, finite_or_zero, matmul, nan_unless, times
+from jaxsvd._base.padding import first_rows
+from jaxsvd._base.precision import adjoint, finite_or_zero, magnitude, matmul, nan_unless, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import Guarded, Unpacks, pytree, warn_if_stalled, warn_unless_converged
+from jaxsvd._decompose.energy import Cut, as_size, cut_at, relative_values, solve_to_size
+from jaxsvd._decompose.spectral_map import kept_factors, recompose
+from jaxsvd._decompose.stacked import over_stack, stack_settings, to_operators
 from jaxsvd._decompose.svd_core import svd_core
-from jaxsvd._operators.conversion import to_operator
-from jaxsvd._operators.dense_limit import USE_FACTORS, check_dense, check_rank
+from jaxsvd._operators.dense_limit import USE_FACTORS, check_dense
 from jaxsvd._operators.protocol import Operator
 from jaxsvd._solvers.partial_spectrum import Settings, as_settings
+from jaxsvd._solvers.subspace import Core
 from jaxsvd._solvers.ties import MAX_MOVE, phases, split_core
 
 
@@ -32,8 +38,18 @@ class SVDResult(Unpacks):
     """Whether these are the top k triplets, to the tolerance."""
     num_iters: Array
     """The iterations taken; 0 for a direct solve."""
+    rank: Array
+    """How many triplets count: k, unless that is a share. Any later ones are zero."""
 
     _unpacks = ("U", "S", "Vh")
+
+
+def _triplets(core: Core) -> SVDResult:
+    U, S, V = split_core(core.U, core.C, core.V, False)
+    Vh, known = adjoint(V), core.spectrum
+    phase = phases(Vh.T)
+    U, Vh = times(U, phase.conj()), times(Vh, phase[:, None])
+    return SVDResult(U, S, Vh, known.residuals, known.converged, known.num_iters, jnp.int32(len(S)))
 
 
 @program("k", "max_move")
@@ -41,19 +57,36 @@ def truncated_svd(
     op: Operator, k: int, settings: Settings, max_move: float = MAX_MOVE / 2
 ) -> SVDResult:
     """`svd` of checked input. By default ties move half as far, so variances keep the bound."""
-    U, C, V, spectrum = svd_core(op, k, settings, max_move=max_move)
-    U, S, V = split_core(U, C, V, False)
-    Vh = adjoint(V)
-    phase = phases(Vh.T)
-    U, Vh = times(U, phase.conj()), times(Vh, phase[:, None])
-    return SVDResult(U, S, Vh, spectrum.residuals, spectrum.converged, spectrum.num_iters)
+    return _triplets(svd_core(op, k, settings, max_move=max_move))
+
+
+@program("k")
+@over_stack
+def _svd(
+    op: Operator, k: int, settings: Settings, share: Array | None
+) -> tuple[SVDResult, Cut | None]:
+    core = svd_core(op, k, settings, max_move=MAX_MOVE)
+    U, S, Vh = fit = _triplets(core)
+    if share is None:
+        return fit, None
+    cut = cut_at(share, relative_values(op, core.spectrum.values[:k]), fit.converged)
+    kept = cut.kept
+    arrays = times(U, kept), S * kept, times(Vh, kept[:, None]), fit.residuals * kept
+    return SVDResult(*arrays, fit.converged, fit.num_iters, cut.rank), cut
+
+
+def _leading(fit: SVDResult, k: int) -> SVDResult:
+    axes = {"U": -1, "S": -1, "Vh": -2, "residuals": -1}
+    cut = {name: first_rows(getattr(fit, name), k, axis) for name, axis in axes.items()}
+    return dataclasses.replace(fit, **cut)
 
 
 @entry_point
 def svd(
     A: Matrix,
-    k: int,
+    k: int | float | Array,
     *,
+    max_k: int | None = None,
     key: Array | None = None,
     init: SVDResult | Matrix | None = None,
     tol: float | Array | None = None,
@@ -74,8 +107,11 @@ def svd(
     gradient to about 1e-2. No value moves by more than 1e-3 of itself plus ``10 * eps * S[0]``.
 
     Args:
-        A: A dense or sparse matrix or an operator, (n, d).
-        k: How many triplets, from 1 to ``min(n, d)``.
+        A: A dense or sparse matrix, an operator or a stack, (..., n, d).
+        k: How many triplets, from 1 to ``min(n, d)``. A float between 0 and 1 asks for the fewest
+            that hold that share of the squared Frobenius norm.
+        max_k: With a share, the most triplets and the size of the result, which is zero past its
+            ``rank``. Under ``jit`` a share needs it.
         key: The random start. It moves values only within ``tol``.
         init: An earlier result or a (d, j) array of right vectors to start from. A poor one costs
             time, never accuracy.
@@ -89,16 +125,16 @@ def svd(
         >>> print(S, U.shape, Vh.shape)
         [4. 3.] (4, 2) (2, 4)
     """
-    op = to_operator(A, "A")
-    k = check_rank(k, op)
+    op = to_operators(A, "A")
+    size = as_size(k, max_k, op)
     if init is not None and hasattr(init, "Vh"):
         init = adjoint(init.Vh)
-    settings = as_settings(op, key=key, init=init, tol=tol, max_iters=max_iters)
-    return warn_unless_converged(truncated_svd(op, k, settings, MAX_MOVE), "svd", A=op)
+    settings = stack_settings(op, key=key, init=init, tol=tol, max_iters=max_iters)
+    fit, rank = solve_to_size(lambda k: _svd(op, k, settings, size.share), size, op)
+    return warn_unless_converged(fit if rank is None else _leading(fit, rank), "svd", A=op)
 
 
-@program("k")
-def _low_rank(op: Operator, k: int, settings: Settings) -> Guarded:
+def _nearest(op: Operator, k: int, settings: Settings) -> Guarded:
     n, d = op.shape
     if k == min(n, d):
         A, finite = finite_or_zero(op.todense())
@@ -110,16 +146,31 @@ def _low_rank(op: Operator, k: int, settings: Settings) -> Guarded:
     return Guarded(matmul(nan_unless(spectrum.converged, U), adjoint(V)), stalled)
 
 
+@program("k")
+@over_stack
+def _low_rank(
+    op: Operator, k: int, settings: Settings, share: Array | None
+) -> tuple[Guarded, Cut | None]:
+    if share is None:
+        return _nearest(op, k, settings), None
+    # A cut inside the subspace is a function of the values, so ties on either side do no harm.
+    factors = kept_factors(op, k, settings, False)
+    S = lax.stop_gradient(factors.values)
+    cut = cut_at(share, relative_values(op, S), factors.converged)
+    return recompose(op, factors, S * cut.kept, magnitude(S) * cut.kept, jnp.zeros_like(S)), cut
+
+
 @entry_point
 def low_rank(
     A: Matrix,
-    k: int,
+    k: int | float | Array,
     *,
+    max_k: int | None = None,
     key: Array | None = None,
     tol: float | Array | None = None,
     max_iters: int | None = None,
 ) -> Array:
-    """The nearest matrix of rank k, as a dense (n, d) array.
+    """The nearest matrix of rank k, or with that share of the energy, as a dense array.
 
     The arguments and cost are those of `svd`. If that does not converge, the result is NaN, with a
     warning. The derivative is exact, at ties among the kept values too, wherever the k-th singular
@@ -131,8 +182,9 @@ def low_rank(
         [[2. 2.]
          [2. 2.]]
     """
-    op = to_operator(A, "A")
-    k = check_rank(k, op)
+    op = to_operators(A, "A")
+    size = as_size(k, max_k, op)
     check_dense(op.shape, "low_rank", USE_FACTORS, op)
     settings = as_settings(op, key=key, tol=tol, max_iters=max_iters)
-    return warn_if_stalled(_low_rank(op, k, settings), "low_rank")
+    nearest, _ = solve_to_size(lambda k: _low_rank(op, k, settings, size.share), size, op)
+    return warn_if_stalled(nearest, "low_rank")

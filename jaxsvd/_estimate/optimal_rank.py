@@ -11,8 +11,11 @@ from jax.typing import ArrayLike
 
 from jaxsvd._base.control import replace_if
 from jaxsvd._base.inputs import as_array, as_nonnegative, check_count, is_traced
-from jaxsvd._base.precision import eps
+from jaxsvd._base.precision import eps, nan_unless, reciprocal
 from jaxsvd._base.programs import program
+
+# The share by which the squares of the values may exceed that of a norm which was summed roughly.
+_NORM_SLACK = 1e-2
 
 
 def _marchenko_pastur_median(ratio: float) -> float:
@@ -30,12 +33,34 @@ def _marchenko_pastur_median(ratio: float) -> float:
     return math.sqrt(1 + ratio - 2 * r * math.cos(angle))
 
 
+def _noise_from_norm(S: Array, norm: Array, factor: float, short: int, long: int) -> Array:
+    """The noise in one entry, from the energy that the signal leaves; NaN if the norm is too small.
+
+    A fit of rank r leaves ``(n - r) (d - r)`` degrees of freedom. The rank taken is the largest
+    whose last value would pass its own threshold, since a smaller one counts signal as noise.
+    """
+    parts, precision = (jnp.sort(S)[::-1] * reciprocal(norm)) ** 2, eps(S.dtype)
+    # Past half the short side, so little is left that noise could pass.
+    ranks = np.arange(min(len(S), short // 2) + 1)
+    left = 1 - jnp.cumsum(jnp.pad(parts, (1, 0)))
+    # The difference is known only to the rounding of the whole.
+    freedom = ((short - ranks) * (float(long) - ranks)).astype(S.dtype)
+    variances = jnp.maximum(left[: len(ranks)], 16 * precision) / freedom
+    passes = parts[: len(ranks) - 1] > factor**2 * long * variances[1:]
+    variance = variances[jnp.max(jnp.where(passes, ranks[1:], 0), initial=0)]
+    return nan_unless(left[-1] > -_NORM_SLACK, jnp.sqrt(variance) * norm)
+
+
 @program("short", "long")
-def _count_above(S: Array, noise_std: Array | None, short: int, long: int) -> Array:
+def _count_above(
+    S: Array, noise_std: Array | None, norm: Array | None, short: int, long: int
+) -> Array:
     S, ratio = lax.stop_gradient(S), short / long
     factor = math.sqrt(
         2 * (ratio + 1) + 8 * ratio / (ratio + 1 + math.sqrt(ratio**2 + 14 * ratio + 1))
     )
+    if norm is not None:
+        noise_std = _noise_from_norm(S, lax.stop_gradient(norm), factor, short, long)
     if noise_std is None:
         # Values usually come sorted, and XLA's sort is slow on CPU.
         middle = S[(short - 1) // 2] / 2 + S[short // 2] / 2
@@ -49,7 +74,11 @@ def _count_above(S: Array, noise_std: Array | None, short: int, long: int) -> Ar
 
 
 def optimal_rank(
-    S: ArrayLike, shape: tuple[int, int], *, noise_std: float | Array | None = None
+    S: ArrayLike,
+    shape: tuple[int, int],
+    *,
+    noise_std: float | Array | None = None,
+    norm: float | Array | None = None,
 ) -> Array:
     """How many singular values to keep, of a low-rank matrix with white noise added.
 
@@ -59,11 +88,14 @@ def optimal_rank(
     rounding never count. The result is an integer array, with no derivative; -1 if S is not finite.
 
     Args:
-        S: The singular values, in any order: all ``min(shape)`` of them, unless ``noise_std`` is
-            given. If every value of a truncated S counts, the rank may be higher.
+        S: The singular values, in any order: all ``min(shape)`` of them, or the largest with
+            ``noise_std`` or ``norm``. If every value of a truncated S counts, the rank may be
+            higher.
         shape: The matrix's rows and columns.
         noise_std: The standard deviation of the noise in one entry. By default it is inferred from
             the median of S, which needs a rank well below half of ``min(shape)``.
+        norm: The Frobenius norm of the whole matrix. The noise is then inferred from the energy
+            that the signal leaves, so S needs to reach only just past the rank.
 
     Example:
         >>> import jaxsvd
@@ -82,10 +114,18 @@ def optimal_rank(
     if not is_traced(S) and (smallest := np.asarray(S).min()) < 0:
         raise ValueError(f"S must be non-negative, got {smallest}; pass singular values")
     if noise_std is not None:
-        return _count_above(S, as_nonnegative(noise_std, "noise_std", S.dtype), short, long)
+        if norm is not None:
+            raise ValueError("norm must be left out if noise_std is known, got both")
+        return _count_above(S, as_nonnegative(noise_std, "noise_std", S.dtype), None, short, long)
+    if norm is not None:
+        whole = as_nonnegative(norm, "norm", S.dtype)
+        least = 0 if is_traced(S, whole) else math.hypot(*np.asarray(S))
+        if 0 < least < math.inf and least > math.sqrt(1 + _NORM_SLACK) * float(whole):
+            raise ValueError(f"norm must be at least that of S, {least:.6g}, got {norm}")
+        return _count_above(S, None, whole, short, long)
     if S.size < short:
         raise ValueError(
             f"S has {S.size} of the {short} singular values, so its median does not show the "
-            "noise; pass them all, or give noise_std"
+            "noise; pass them all, or give noise_std or norm"
         )
-    return _count_above(S, None, short, long)
+    return _count_above(S, None, None, short, long)

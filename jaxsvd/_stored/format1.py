@@ -37,6 +37,7 @@ from jaxsvd._stats.pca import PCAResult
 from jaxsvd._stats.pls import PLSResult
 from jaxsvd._stats.summary import Summary
 from jaxsvd._stats.whitening import WhiteningResult
+from jaxsvd._stored.added_fields import with_rank
 from jaxsvd._structure.cocluster import CoclusterResult
 from jaxsvd._structure.coembed import CoembedResult
 from jaxsvd._structure.impute import ImputeResult
@@ -149,7 +150,7 @@ _MODULES: dict[str, dict[str, Any]] = {
         ),
     },
     "_linalg": {},
-    "_linalg.svd": {"SVDResult": SVDResult},
+    "_linalg.svd": {"SVDResult": _stand_in(SVDResult, f"U S Vh residuals {_STATUS}", with_rank)},
     "_linalg.eigsh": {"EigshResult": EigshResult},
     "_linalg.randomized": {"RandomizedSVDResult": RandomizedSVDResult},
     "_linalg.polar": {"PolarResult": PolarResult},

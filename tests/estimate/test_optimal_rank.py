@@ -16,6 +16,21 @@ def test_a_planted_rank_is_found_with_or_without_the_noise_level(rank, shape, sc
     S = np.float32(scale * np.linalg.svd(A, compute_uv=False))
     assert optimal_rank(S, shape) == rank
     assert optimal_rank(S[:10], shape, noise_std=scale) == rank
+    assert optimal_rank(S[:10], shape, norm=scale * np.linalg.norm(A)) == rank
+
+
+def test_a_norm_finds_a_rank_that_holds_most_of_the_energy():
+    shape = 100, 80
+    for signal, noise in (np.full(30, 300), 1), (np.ones(3), 0), (np.zeros(1), 1), (np.zeros(1), 0):
+        A = with_spectrum(shape, signal) + noise * gaussian(shape, 2)
+        S = np.linalg.svd(A, compute_uv=False).astype(np.float32)
+        for known in 35, 80:
+            assert optimal_rank(S[:known], shape, norm=np.linalg.norm(A)) == int(sum(signal > 0))
+    assert jax.jit(lambda norm: optimal_rank([4, 3], shape, norm=norm))(4.5) == -1
+    with pytest.raises(ValueError, match="norm must be at least that of S, 5"):
+        optimal_rank([4, 3], shape, norm=4.5)
+    with pytest.raises(ValueError, match="got both"):
+        optimal_rank([4, 3], shape, norm=9, noise_std=1)
 
 
 @pytest.mark.parametrize("ratio", [1, 0.5, 0.01])

@@ -59,6 +59,14 @@ def test_a_migrated_object_has_the_structure_of_a_new_one(name):
     jax.tree.map(lambda x, y: np.testing.assert_equal(x.shape, y.shape), old, new)
 
 
+def test_results_from_before_a_share_could_choose_the_rank_gain_one():
+    results = pickle.loads((FORMAT_1.with_name("format2") / "without_rank.pickle").read_bytes())
+    ranks = [
+        fit.rank.tolist() for fit in (load("svd")[0], load("pca")[0], *results) if hasattr(fit, "U")
+    ]
+    assert ranks == [len(load("svd")[0].S), 2, [2, 2]]
+
+
 def test_numpy_leaves_of_an_old_pickle_keep_float64():
     fields = {k: np.float64(x) + 0.1 for k, x in vars(load("pca")[0]).items() if k[0] != "_"}
     fit = sys.modules["jaxsvd._models.pca"].PCAResult(**fields)

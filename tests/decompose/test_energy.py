@@ -1,0 +1,142 @@
+"""A float k as a share of the energy, and stacks."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxsvd
+from jaxsvd._decompose import energy
+from tests.matrices import (
+    SPECTRA,
+    assert_close,
+    check_derivatives,
+    gaussian,
+    no_compilation,
+    scales,
+    seeds,
+    spectra,
+    with_spectrum,
+)
+
+SHAPE = 12, 9
+
+
+def fewest(S, share):
+    return 1 + int(np.searchsorted(np.cumsum(np.square(S)) / np.sum(np.square(S)), share))
+
+
+def truncated(A, k):
+    U, S, Vh = np.linalg.svd(A, full_matrices=False)
+    return (U[:, :k] * S[:k]) @ Vh[:k]
+
+
+@given(spectra, scales, seeds, st.sampled_from([0.1, 0.55, 0.9, 0.999]))
+def test_the_fewest_components_reach_the_share(spectrum, scale, seed, share):
+    A = (with_spectrum(SHAPE, spectrum, seed) * scale).astype(np.float32)
+    exact = SPECTRA[spectrum](9)
+    rank = fewest(exact, share)
+    U, S, Vh = fit = jaxsvd.svd(A, share)
+    assert (fit.rank, U.shape, Vh.shape, fit.residuals.shape) == (
+        rank,
+        (12, rank),
+        (rank, 9),
+        S.shape,
+    )
+    assert_close(S, exact[:rank] * scale, 1e-5)
+    error = np.linalg.norm(np.asarray(jaxsvd.low_rank(A, share) - A, float) / scale)
+    assert error == pytest.approx(np.linalg.norm(exact[rank:]), abs=1e-5)
+
+
+def test_edges_of_a_share():
+    def rank(S, share):
+        return jaxsvd.svd(with_spectrum(SHAPE, S, dtype=np.float32), share).rank
+
+    assert rank(np.ones(8), 0.5) == 4
+    with no_compilation():
+        assert (rank([3, 2, 1], 1 - 1e-12), rank([0], 0.5), rank([1, 1], 1e-9)) == (3, 1, 1)
+    with pytest.warns(jaxsvd.ConvergenceWarning, match="holds NaN"):
+        assert np.isnan(jaxsvd.svd(np.full(SHAPE, np.nan, np.float32), 0.5).S).all()
+
+
+def test_a_search_takes_few_counts_and_no_full_decomposition(monkeypatch):
+    S, counts, count_for = np.arange(1.0, 2001) ** -0.75, [], energy._count_for
+    monkeypatch.setattr(energy, "_count_for", lambda *a: counts.append(count_for(*a)) or counts[-1])
+    fit = jaxsvd.svd(scipy.sparse.diags_array(S.astype(np.float32)), 0.94)
+    assert fit.converged and fit.rank == fewest(S, 0.94) > 64 and counts == [32, 128]
+    assert_close(fit.S, S[: fit.rank], 1e-5)
+
+
+def test_max_k_fixes_the_shapes_and_a_share_may_be_traced():
+    S = SPECTRA["slow"](9)
+    A = with_spectrum(SHAPE, S)
+
+    @jax.jit
+    def run(share):
+        op = jaxsvd.from_matvec(lambda x: x @ A, A[:, 0])
+        return jaxsvd.svd(op, share, max_k=5), jaxsvd.low_rank(A, share, max_k=5)
+
+    for share in 0.6, 0.99:
+        (fit, B), rank = run(share), min(fewest(S, share), 5)
+        assert fit.rank == rank and fit.S.shape == (5,)
+        assert not (fit.U[:, rank:].any() or fit.S[rank:].any() or fit.Vh[rank:].any())
+        for found in B, ((fit.U * fit.S[None]) @ fit.Vh).T:
+            assert_close(found, truncated(A, rank), 1e-10)
+
+
+def test_derivatives_are_those_at_the_chosen_rank():
+    A, W = with_spectrum(SHAPE, [2, 2, 1.5, 0.5, 0.5, 0.1]), gaussian(SHAPE, 4)
+    check_derivatives(lambda A: jnp.sum(jaxsvd.low_rank(A, 0.9, max_k=5) * W), A, order=2)
+
+    def loss(A):
+        U, S, Vh = jaxsvd.svd(A, 0.9)
+        assert S.shape == (3,)
+        return jnp.sum((U * S[None]) @ Vh * W)
+
+    slope = np.sum((truncated(A + 1e-6 * W, 3) - truncated(A - 1e-6 * W, 3)) * W) / 2e-6
+    assert_close(np.sum(jax.grad(loss)(A) * W), slope, 1e-4)
+
+
+def test_mistakes_are_named():
+    A = gaussian(SHAPE)
+    with pytest.raises(TypeError, match="k must come with max_k"):
+        jax.eval_shape(lambda: jaxsvd.svd(A, 0.5))
+    with pytest.raises(ValueError, match="max_k must be left out"):
+        jaxsvd.svd(A, 2, max_k=3)
+    with pytest.raises(ValueError, match="max_k must be between 1 and 9"):
+        jaxsvd.low_rank(A, 0.5, max_k=10)
+    with pytest.raises(ValueError, match="share between 0 and 1"):
+        jaxsvd.svd(A, 1.0)
+    with pytest.raises(ValueError, match="init must have A's leading axes"):
+        jaxsvd.svd(np.stack([A, A]), 2, init=np.ones((3, 9, 2)))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda A: jaxsvd.svd(A, 2, init=jnp.asarray(A[..., :2])),
+        lambda A: jaxsvd.eigsh(A, 2, init=jnp.ones(4)),
+        lambda A: jaxsvd.low_rank(A, 2),
+        jaxsvd.svdvals,
+        lambda A: jaxsvd.spectral_map(A, lambda S: S / S[0]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::jaxsvd.ConvergenceWarning")
+def test_each_member_of_a_stack_gets_its_own_answer(call):
+    stack = gaussian((2, 3, 4, 4), 0, np.float32)
+    stack[0, 0, 0, 0] = np.nan
+    together = jax.tree.leaves(call(stack))
+    assert np.isnan(together[0][0, 0]).all()
+    for i in (0, 1), (1, 2):
+        for whole, alone in zip(together, jax.tree.leaves(call(stack[i])), strict=True):
+            np.testing.assert_allclose(whole[i], alone, atol=1e-5)
+
+
+def test_a_stack_is_as_wide_as_its_largest_rank():
+    stack = np.stack([with_spectrum(SHAPE, S, dtype=np.float32) for S in ([9, 1], [1, 1, 1])])
+    fit = jaxsvd.svd(stack, 0.9)
+    assert fit.rank.tolist() == [1, 3]
+    assert_close(fit.S, [[9, 0, 0], [1, 1, 1]], 1e-6)
