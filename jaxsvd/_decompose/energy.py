@@ -29,7 +29,7 @@ _FIRST_COUNT = 32
 class Size(NamedTuple):
     """The checked options ``k`` and ``max_k``."""
 
-    count: int | None  # How many components are returned, unless the data decides.
+    fixed: int | None  # How many components are returned, unless the data decides.
     share: Scalar | None
 
 
@@ -56,8 +56,8 @@ def as_size(k: Any, max_k: int | None, op: Operator) -> Size:
         return Size(count, None)
     if not is_traced(k) and not 0 < float(k) < 1:
         raise ValueError(f"k must be an integer, or a share between 0 and 1, got {k}")
-    count = None if max_k is None else check_rank(max_k, op, name="max_k")
-    return Size(count, as_nonnegative(k, "k", op.dtype))
+    most = None if max_k is None else check_rank(max_k, op, name="max_k")
+    return Size(most, as_nonnegative(k, "k", op.dtype))
 
 
 def relative_values(op: Operator, S: Array) -> Array:
@@ -102,8 +102,8 @@ def solve_to_size(
     solve: Callable[[int], tuple[T, Cut | None]], size: Size, op: Operator
 ) -> tuple[T, int | None]:
     """``solve`` of a count that is enough, and the largest rank in a stack if the data decides."""
-    if size.count is not None:
-        return solve(size.count)[0], None
+    if size.fixed is not None:
+        return solve(size.fixed)[0], None
     count, side = _count_for(_FIRST_COUNT, op), min(op.shape)
     while True:
         result, found = solve(count)

@@ -58,7 +58,8 @@ def differences(rows: Jet, columns: Jet) -> Differences:
     a, b = Jet(*(x[:, None] for x in rows)), Jet(*(y[None] for y in columns))
     precision, gap = eps(a.nodes.dtype), a.nodes - b.nodes
     integral = (a.slope + b.slope) / 2 - gap * (a.curvature - b.curvature) / 12
-    rounding = precision * sum(jnp.abs(p.value) + jnp.abs(p.nodes * p.slope) for p in (a, b))
+    sizes = [jnp.abs(p.value) + jnp.abs(p.nodes * p.slope) for p in (a, b)]
+    rounding = precision * (sizes[0] + sizes[1])
     close = _are_close(*lax.stop_gradient((a, b, integral, rounding)))
     inverse_gap = reciprocal(jnp.where(close, 0, gap))
     first = jnp.where(close, integral, (a.value - b.value) * inverse_gap)
