@@ -247,6 +247,7 @@ THRESHOLDS = {
 # These have tests of their own below, or choose no route by size.
 OTHERS = {"piece_width", "deflated_entries", "kmeans_sample", "krylov_block", "krylov_patience"}
 OTHERS |= {"sparse_rows_fill"}  # Both sides are in tests/stats/test_covariance.py.
+OTHERS |= {"matrix_free_entries"}  # Both sides are in tests/operators/test_matrix_free.py.
 OTHERS |= {"impute_dense_share"}
 
 CASES = {(name, shape) for name in CHECKS if "," not in name for shape in (SMALL, LARGE)}

@@ -67,7 +67,7 @@ def while_loop(going: Callable[[T], Array], step: Callable[[T], T], state: T) ->
     return state
 
 
-def fori_loop(start: ArrayLike, stop: ArrayLike, step: Callable[[Array, T], T], state: T) -> T:
+def fori_loop(start: ArrayLike, stop: ArrayLike, step: Callable[[Any, T], T], state: T) -> T:
     """``lax.fori_loop``."""
 
     def trace(alike: Callable[[Any], Any]) -> T:

@@ -31,6 +31,8 @@ class Tuning:
     """From this many multiply-adds, a Gram matrix skips its lower tiles: 1.3 to 1.7."""
     identity_columns: int = 32
     """Unit vectors in one product, where an operator is read a column at a time."""
+    matrix_free_entries: int = 2**25
+    """A matrix-free product takes as many vectors at once as hold about this many numbers."""
     written_out_terms: int = 8
     """Stacked products with sums this short are written out entry by entry: 3.8 and 1.2."""
     piece_width: int = 16

@@ -4,6 +4,9 @@ A function that takes one matrix calls `to_operator`, and one that also takes a 
 matrices calls `as_stack_or_operator`. The others here refine those two.
 """
 
+import sys
+from typing import Any
+
 import jax
 from jax import Array
 from jax.sharding import NamedSharding
@@ -12,14 +15,30 @@ from jax.typing import DTypeLike
 from jaxsvd._base.inputs import Matrix, as_matrix, check_matrix_shape, check_square, is_sparse
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.dense_limit import USE_FACTORS, check_dense
+from jaxsvd._operators.matrix_free import from_matvec
 from jaxsvd._operators.protocol import Adjoint, Conjugate, Operator, Stored
 from jaxsvd._operators.sparse import Sparse
 from jaxsvd._operators.sparse_formats import from_sparse
 from jaxsvd._operators.sparse_sharded import shard_rows
 
 
+def _is_lineax(A: Matrix) -> bool:
+    # Whoever holds such an operator has imported lineax.
+    return isinstance(A, getattr(sys.modules.get("lineax"), "AbstractLinearOperator", ()))
+
+
+def _from_lineax(A: Any, name: str) -> Operator:
+    lineax = sys.modules["lineax"]
+    if isinstance(A, lineax.MatrixLinearOperator):
+        return Dense(as_matrix(A.matrix, name))
+    like = A.in_structure()
+    # Its tag says that A equals its plain transpose.
+    is_real = all(leaf.dtype.kind != "c" for leaf in jax.tree.leaves(like))
+    return from_matvec(A.mv, like, hermitian=is_real and lineax.is_symmetric(A))
+
+
 def _is_dense(A: Matrix) -> bool:
-    return not (isinstance(A, Operator) or is_sparse(A) or callable(A))
+    return not (isinstance(A, Operator) or is_sparse(A) or callable(A) or _is_lineax(A))
 
 
 def to_operator(A: Matrix, name: str) -> Operator:
@@ -28,6 +47,8 @@ def to_operator(A: Matrix, name: str) -> Operator:
         return Dense(as_matrix(A, name))
     if isinstance(A, Operator):
         return A
+    if _is_lineax(A):
+        return _from_lineax(A, name)
     if not is_sparse(A):
         raise TypeError(f"{name} must be a matrix, got {A!r}; wrap a product with from_matvec")
     check_matrix_shape(A.shape, name)
@@ -83,7 +104,8 @@ def as_operator(A: Matrix, *, sharding: NamedSharding | None = None) -> Operator
     ``todense()``. Products are differentiable in a dense array and in a sparse matrix's values.
 
     Args:
-        A: An array, nested list, data frame, ``BCOO``, ``BCSR``, SciPy sparse matrix or operator.
+        A: An array, nested list, data frame, ``BCOO``, ``BCSR``, SciPy sparse matrix or operator,
+            which may be one of lineax's.
         sharding: Spreads the rows over a mesh, as ``NamedSharding(mesh, P("x"))``. Every process
             must pass the same matrix, and a sparse one's indices must be concrete.
 

@@ -130,6 +130,23 @@ def coarsest_rounding(jaxpr: Jaxpr, count: int, *, differentiated: bool) -> floa
     return max(inputs + _propagate(rules, jaxpr, inputs))
 
 
+def dependent_entries(jaxpr: Jaxpr, count: int) -> int:
+    """About how many numbers the program computes from its first ``count`` inputs.
+
+    Each vector of a block has its own copy of these. A loop counts as one or two of its trips.
+    """
+    sizes: list[int] = []
+
+    def primitive(eqn: JaxprEqn, inputs: list[bool]) -> list[bool]:
+        if any(inputs):
+            sizes.extend(getattr(v.aval, "size", 0) for v in eqn.outvars)
+        return [any(inputs)] * len(eqn.outvars)
+
+    rules = _Analysis(lambda _: False, primitive, max, max)
+    _propagate(rules, jaxpr, [i < count for i in range(len(jaxpr.invars))])
+    return sum(sizes)
+
+
 def has_loop(jaxpr: Jaxpr) -> bool:
     """Whether the program may hold an iteration: a loop, or a call to the host."""
     return any(

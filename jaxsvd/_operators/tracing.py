@@ -64,6 +64,13 @@ class Trace:
 
 
 @pytree
+class Flag:
+    """A Python value among a function's arguments, which is passed on as it is."""
+
+    value: Hashable = static()
+
+
+@pytree
 class Program:
     """A traced ``f(x, *args)``, from leaves to leaves.
 
@@ -159,9 +166,17 @@ def own_copy(x: ArrayLike, dtype: np.dtype | None = None) -> Array:
 
 def record(f: Callable[..., object], inputs: tuple[object, ...]) -> Recording:
     """Trace ``f(*inputs)`` afresh."""
+
+    def is_flag(x: object) -> bool:
+        return isinstance(x, Flag)
+
+    # JAX caches traces by function, so it is given a new one.
+    @functools.wraps(f, updated=())
+    def call(*inputs: object) -> object:
+        return f(*jax.tree.map(lambda x: x.value if is_flag(x) else x, inputs, is_leaf=is_flag))
+
     with jax.default_matmul_precision("highest"):
-        # JAX caches traces by function, so it is given a new one.
-        traced, output = jax.make_jaxpr(functools.partial(f), return_shape=True)(*inputs)
+        traced, output = jax.make_jaxpr(call, return_shape=True)(*inputs)
         jaxpr, scalars = _with_all_data_as_inputs(traced.jaxpr)
         # jit hands back the first of two equal traces, which must then pickle as the second does.
         name = getattr(f, "__qualname__", "<")

@@ -12,12 +12,22 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxsvd._operators.dense import Dense
-from jaxsvd._operators.matrix_free import HessianProduct, Matvec, Space
-from jaxsvd._operators.protocol import Adjoint, Conjugate, HermitianPart, Operator, Product
+from jaxsvd._operators.matrix_free import HessianProduct, Matvec
+from jaxsvd._operators.protocol import (
+    Adjoint,
+    Conjugate,
+    HermitianPart,
+    Multiple,
+    Operator,
+    Product,
+    Shifted,
+    Sum,
+)
+from jaxsvd._operators.spaces import Space
 from jaxsvd._operators.sparse import Sparse
 from jaxsvd._operators.sparse_layout import Groups, Layout
 from jaxsvd._operators.sparse_sharded import RowSharded
-from jaxsvd._operators.tracing import Program
+from jaxsvd._operators.tracing import Flag, Program
 
 _KINDS: dict[str, type] = {
     "dense": Dense,
@@ -29,6 +39,10 @@ _KINDS: dict[str, type] = {
     "conjugate": Conjugate,
     "hermitian_part": HermitianPart,
     "product": Product,
+    "sum": Sum,
+    "multiple": Multiple,
+    "shifted": Shifted,
+    "flag": Flag,
     "matvec": Matvec,
     "space": Space,
     "hessian_product": HessianProduct,

@@ -25,9 +25,10 @@ from jaxsvd._decompose.svd import SVDResult
 from jaxsvd._estimate.norm import NormStepResult
 from jaxsvd._estimate.sampling import Estimate
 from jaxsvd._operators.dense import Dense
-from jaxsvd._operators.matrix_free import HessianProduct, Matvec, Space
+from jaxsvd._operators.matrix_free import HessianProduct, Matvec
 from jaxsvd._operators.observed import Observed
 from jaxsvd._operators.protocol import Adjoint, Conjugate, Product
+from jaxsvd._operators.spaces import Space
 from jaxsvd._operators.sparse import Sparse
 from jaxsvd._operators.sparse_layout import Groups, Layout
 from jaxsvd._operators.sparse_sharded import RowSharded
@@ -117,7 +118,7 @@ def _program(old: Fields) -> Fields:
 
 def _hessian(old: Fields) -> Fields:
     outlines = [variable.aval for variable in old["loss"].trace.jaxpr.invars]
-    return old | {"loss": _stacked_like(old["loss"], old["params"], outlines)}
+    return old | {"loss": _stacked_like(old["loss"], old["params"], outlines), "num_batched": 0}
 
 
 def _stacked_like(program: Program, leaves: list[Array], outlines: list[Any]) -> Program:

@@ -1,3 +1,4 @@
+import dataclasses
 import pickle
 
 import jax
@@ -8,6 +9,7 @@ from hypothesis import given
 from jax import lax
 
 import jaxsvd
+from jaxsvd._base import routes
 from tests.matrices import assert_close, check_derivatives, gaussian, no_compilation, seeds
 
 
@@ -115,7 +117,7 @@ def test_closed_over_tracers_and_custom_vjp_products_are_differentiated():
         (lambda: jaxsvd.hessian_operator(jnp.sum, [jax.random.key(0)]), TypeError, r"params\[0\]"),
         (lambda: jaxsvd.from_matvec(jnp.diff, (0.0, "relu")), TypeError, r"like\[1\].* str"),
         (
-            lambda: jaxsvd.from_matvec(multiply, 0.0, args=(1, {"a": "b"})),
+            lambda: jaxsvd.from_matvec(multiply, 0.0, args=(1, {"a": object()})),
             TypeError,
             r"args\[1\]\['a'\]",
         ),
@@ -387,3 +389,77 @@ def test_a_plainly_linear_function_is_not_run_to_check_it(dtype):
         return lax.scan(lambda y, a: (A[0] * y + a, y), jnp.zeros_like(x), terms)[1]
 
     assert jaxsvd.from_matvec(f, np.zeros(5, dtype), args=(np.eye(5, dtype=dtype),)).fault is None
+
+
+def bend(x):
+    return jnp.tanh(x)
+
+
+def flagged(params, batch, mode, squared, activation, weight):
+    y = activation(batch["X"] @ params["w"] + params["b"]) - batch["y"]
+    loss = {"mean": jnp.mean, "sum": jnp.sum}[mode](y**2 if squared else y)
+    return weight * loss, {"errors": y.astype(jnp.bfloat16)}
+
+
+def test_a_hessian_over_batches_with_flags_and_an_auxiliary_output():
+    params, V = {"b": 0.3, "w": gaussian(3)}, gaussian((4, 2), 1)
+    X, y, args = gaussian((4, 5, 3), 2), gaussian((4, 5), 3), ("mean", True, bend, 2.0)
+
+    def batched(X):
+        options = {"args": args, "batches": {"X": X, "y": y}, "has_aux": True}
+        return jaxsvd.hessian_operator(flagged, params, **options)
+
+    def whole(x):
+        everything = {"X": X.reshape(20, 3), "y": y.ravel()}
+        return flagged({"b": x[0], "w": x[1:]}, everything, *args)[0]
+
+    op, expected = batched(X), jax.jit(jax.hessian(whole))(np.r_[0.3, params["w"]]) @ V
+    assert op.eps == np.finfo(np.float64).eps
+    for again in op, pickle.loads(pickle.dumps(op)):
+        assert_close(again @ V, expected, 1e-12)
+    check_derivatives(lambda X: jnp.sum(batched(X) @ V), X)
+
+
+def test_a_long_sum_over_batches_keeps_its_digits_in_half_precision():
+    ones = jnp.ones(1000, jnp.bfloat16)
+    op = jaxsvd.hessian_operator(lambda w, c: c * w**2, ones[0], batches=ones)
+    assert op @ np.ones(1) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batches": (np.ones(2), np.ones(3))}, r"\(3,\) in batches\[1\]"),
+        ({"batches": 1.0}, "leading axis"),
+        ({"batches": np.ones(0)}, "not empty"),
+        ({"args": (False,), "has_aux": True}, "must return a pair"),
+        ({"args": (True,)}, "pass has_aux=True"),
+    ],
+)
+def test_wrong_batches_and_auxiliary_outputs_are_refused(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jaxsvd.hessian_operator(lambda w, pair: (w, w) if pair else w, 1.0, **options)
+
+
+def test_large_columns_are_taken_a_few_at_a_time():
+    A, X = gaussian((7, 7)), gaussian((7, 5), 1)
+    op = jaxsvd.from_matvec(multiply, A[0], args=(A,))
+    with routes.using(dataclasses.replace(routes.CPU, matrix_free_entries=50)):
+        assert_close(op @ X, A @ X, 1e-12)
+        assert_close(op.T @ X, A.T @ X, 1e-12)
+        check_derivatives(lambda X: jnp.sin(op @ X).sum(), X)
+
+
+def test_the_memory_of_a_hessian_product_does_not_grow_with_columns_or_batches():
+    def planned(columns, batches):
+        def product(W, X, V):
+            def loss(W, X):
+                return jnp.tanh(jnp.tanh(X @ W) @ W.T).sum()
+
+            return jaxsvd.hessian_operator(loss, W, batches=X) @ V
+
+        shapes = (4096, 4096), (batches, 1024, 4096), (4096**2, columns)
+        lowered = jax.jit(product).lower(*(jax.ShapeDtypeStruct(s, np.float32) for s in shapes))
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    assert planned(16, 16) <= 1.1 * planned(2, 2)
