@@ -178,14 +178,13 @@ def singular_pairs(op: Operator, k: int, tol: Array, try_gram: Array | None = No
     They come from the Gram matrix, at half the cost or less, if that turns out accurate enough.
     """
     (n, d), real = op.shape, real_dtype(op.dtype)
-    op, tall = op if op.has_rows else Dense(op.todense()), n > 1.5 * d
+    op = op if op.has_rows else Dense(op.todense())
 
     def solution(S: Array, V: Array, finite: Array, noise: Array) -> Solution:
         norm = jnp.where(finite, S[0], jnp.nan)
         return Solution(Spectrum(S, V, norm, jnp.zeros(k, real), finite, jnp.int32(0)), noise)
 
-    def by_gram() -> tuple[Solution, Array]:
-        scale, _ = probe(op)
+    def by_gram(scale: Array) -> tuple[Solution, Array]:
         G, finite = finite_or_zero(gram_matrix(op, 1 / scale))
         w, V = graded_pairs(G, jnp.zeros(d, bool), (k, tol, jnp.bool_(True)))
         order = jnp.argsort(-w)
@@ -195,18 +194,21 @@ def singular_pairs(op: Operator, k: int, tol: Array, try_gram: Array | None = No
         noise = over_value(eps(real) * (noise + EIGH_NOISE * w.max()), S[:k])
         return solution(S * scale, V, finite, noise * scale), finite & bears
 
-    def by_svd() -> Solution:
-        A, scale, finite = rescale(op.todense())
-        # A QR first pays only for a matrix that is clearly taller than it is wide.
-        _, S, Vh = lapack.svd(inner(orthonormalize(A), A) if tall else A)
+    def by_svd(A: Array, scale: Array, finite: Array) -> Solution:
+        _, S, Vh = lapack.svd(A)
         return solution(S * scale, adjoint(Vh), finite, jnp.full(k, jnp.inf, real))
 
-    if tall:
-        found, suffices = by_gram()
-    else:
-        if try_gram is None:
-            try_gram = gram_may_suffice(rescale(op.todense()).array, k, tol)
-        no = jnp.bool_(False)
-        nothing = solution(jnp.zeros(d, real), jnp.zeros((d, d), op.dtype), no, jnp.zeros(k, real))
-        found, suffices = replace_if(try_gram, by_gram, (nothing, no))
-    return replace_if(rarely(~suffices, HARD) if tall else ~suffices, by_svd, found)
+    def by_qr() -> Solution:
+        A, scale, finite = rescale(op.todense())
+        return by_svd(inner(orthonormalize(A), A), scale, finite)
+
+    # A QR first pays only for a matrix that is clearly taller than it is wide.
+    if n > 1.5 * d:
+        found, suffices = by_gram(probe(op)[0])
+        return replace_if(rarely(~suffices, HARD), by_qr, found)
+    A, scale, finite = rescale(op.todense())
+    try_gram = gram_may_suffice(A, k, tol) if try_gram is None else try_gram
+    no = jnp.bool_(False)
+    nothing = solution(jnp.zeros(d, real), jnp.zeros((d, d), op.dtype), no, jnp.zeros(k, real))
+    found, suffices = replace_if(try_gram & finite, lambda: by_gram(scale), (nothing, no))
+    return replace_if(~suffices, lambda: by_svd(A, scale, finite), found)

@@ -42,7 +42,7 @@ from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.normal import gram_matrix, normal_product
 from jaxsvd._operators.protocol import Operator
 from jaxsvd._solvers.dense_spectra import EIGH_NOISE, GRAM_NOISE, graded_pairs, over_value
-from jaxsvd._solvers.filters import Filter, NoFilter
+from jaxsvd._solvers.filters import Filter, NoFilter, growth_rate
 from jaxsvd._solvers.krylov_plan import Plan
 from jaxsvd._solvers.krylov_stopping import Ritz, upper_score
 from jaxsvd._solvers.qr import HARD, orthonormalize, project_out
@@ -148,7 +148,10 @@ def shifted_product(
     locked = times(space.basis[:, :keep], space.locked[:keep])
     top = jnp.max(jnp.where(space.locked, jnp.abs(diagonal(space.projected).real - f.middle), 0))
     count = jnp.where(top * eps(top.dtype) ** 0.5 > f.radius, 2, 1)
-    count = jnp.where(space.locked.any() & (f.degree > 1), count, 0)
+    # A locked vector is within tol of exact, so up to this gain the step's own projection will do.
+    gain = f.degree.astype(top.dtype) * growth_rate(top / f.radius - 1)
+    harmless = gain <= -jnp.log(jnp.maximum(problem.tol, eps(top.dtype) ** (2 / 3)))
+    count = jnp.where(harmless | (f.degree == 1), 0, count)
 
     def shifted(X: Array) -> Array:
         Y = _product(problem, gram, X) - times(X, f.middle)
