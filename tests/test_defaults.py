@@ -257,6 +257,8 @@ CASES |= {
     for field, (name, shape) in THRESHOLDS.items()
     for step in (0, 1)
 }
+# The engine's plans: a Gram matrix on the way, none, and products by blocks of rows.
+CASES |= {("svd", shape) for shape in ((3600, 900), (1000, 900), (2400, 1800))}
 # Around the sizes at which OpenBLAS starts to use its threads.
 CASES |= {("cca_loss", (300, d)) for d in (31, 32, 96, 97)}
 

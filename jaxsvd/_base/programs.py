@@ -1,9 +1,11 @@
 """The compiled programs of eager calls: as small as the input allows, and limited in number."""
 
+import collections
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -15,47 +17,67 @@ from jaxsvd._base.rare import Branches, current_report, reporting
 
 T = TypeVar("T")
 
-# A program holds up to 500 memory maps, and Linux ends a process that asks for 65,530.
-_MOST_PROGRAMS = 96
+# A kernel holds up to three memory maps, and Linux ends a process that asks for 65,530. This is
+# about 80 decompositions, or many hundreds of simpler calls.
+_MOST_KERNELS = 14_000
+# What a program holds beside its kernels, counted as so many of them.
+_OVERHEAD = 10
 
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
 
 
-class _Program:
-    """A kernel for one set of shapes, which grows when an input needs a branch that it lacks."""
+class _Program(NamedTuple):
+    """A kernel compiled for one set of shapes. JAX frees it when ``run`` is dropped."""
 
-    def __init__(self, kernel: Callable[..., Any], static: tuple[str, ...]) -> None:
-        self._kernel, self._static = kernel, static
-        self._current = self._with(Branches())
-
-    def _with(self, branches: Branches) -> tuple[Branches, Callable[..., Any]]:
-        kernel = self._kernel
-
-        # JAX keeps what it compiles for as long as this function lives.
-        @functools.wraps(kernel)
-        def reported(*args: Any, **kwargs: Any) -> tuple[Any, Array | np.int32 | None]:
-            with reporting(branches, np.int32(0)) as report:
-                result = kernel(*args, **kwargs)
-            return result, report.missed if branches.left_out else None
-
-        options: Any = {"static_argnames": self._static, "compiler_options": QUICK_COMPILATION}
-        return branches, jax.jit(reported, **options)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        while True:
-            branches, run = self._current
-            result, missed = run(*args, **kwargs)
-            if missed is None or not (number := int(np.asarray(missed))):
-                return result
-            # Input that needs a second branch is hard enough to need more, so it gets them all.
-            kept = None if branches.kept else frozenset([branches.left_out[number - 1]])
-            self._current = self._with(Branches(kept))
+    run: Callable[..., tuple[Any, Array | None]]
+    branches: Branches
+    size: int  # In XLA's fused kernels.
 
 
-@functools.lru_cache(maxsize=_MOST_PROGRAMS)
-def _program(kernel: Callable[..., Any], static: tuple[str, ...], signature: Hashable) -> _Program:
-    return _Program(kernel, static)
+_programs: collections.OrderedDict[Hashable, _Program] = collections.OrderedDict()
+_lock = threading.Lock()
+
+
+def _compile(call: functools.partial, static: tuple[str, ...], branches: Branches) -> _Program:
+    kernel = call.func
+
+    @functools.wraps(kernel)
+    def reported(*args: Any, **kwargs: Any) -> tuple[Any, Array | np.int32 | None]:
+        with reporting(branches, np.int32(0)) as report:
+            result = kernel(*args, **kwargs)
+        return result, report.missed if branches.left_out else None
+
+    run = jax.jit(reported, static_argnames=static, compiler_options=QUICK_COMPILATION)
+    with jax.disable_jit(False):
+        text = run.lower(*call.args, **call.keywords).compile().as_text() or ""
+    return _Program(run, branches, text.count(" fusion(") + _OVERHEAD)
+
+
+def _remember(key: Hashable, program: _Program) -> _Program:
+    """Keep it, and drop the programs that were used longest ago until all fit."""
+    with _lock:
+        _programs.pop(key, None)
+        total = program.size + sum(other.size for other in _programs.values())
+        while total > _MOST_KERNELS and _programs:
+            total -= _programs.popitem(last=False)[1].size
+        _programs[key] = program
+    return program
+
+
+def _run(key: Hashable, call: functools.partial, static: tuple[str, ...]) -> Any:
+    with _lock:
+        if program := _programs.get(key):
+            _programs.move_to_end(key)
+    program = program or _remember(key, _compile(call, static, Branches()))
+    while True:
+        result, missed = program.run(*call.args, **call.keywords)
+        if missed is None or not (number := int(np.asarray(missed))):
+            return result
+        # Input that needs a second branch is hard enough to need more, so it gets them all.
+        had = program.branches
+        kept = None if had.kept else frozenset([had.left_out[number - 1]])
+        program = _remember(key, _compile(call, static, Branches(kept)))
 
 
 def program(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
@@ -73,7 +95,8 @@ def program(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
             fixed = [given.pop(name, None) for name in static]
             leaves, tree = jax.tree.flatten(given)
             types = [(getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in leaves]
-            return _program(kernel, static, (*fixed, tree, *types))(*args, **kwargs)
+            key = kernel, *fixed, tree, *types
+            return _run(key, functools.partial(kernel, *args, **kwargs), static)
 
         return call
 

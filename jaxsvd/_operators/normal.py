@@ -23,6 +23,8 @@ def probe(op: Operator) -> tuple[Array, Array]:
     the matrix, and moves with it in small steps. Those keep two programs that round differently on
     one start, and so on one choice among tied vectors.
     """
+    # A matrix times a vector is fastest along the rows in memory.
+    op = op.H if op.H.is_dense else op
     n, d = op.shape
     y = op.matmat(random_block(jnp.uint32(1), (d, 1), op.dtype))
     scale = magnitude(y)
