@@ -38,7 +38,8 @@ def against(record, kinds=KINDS, named=True):
 
 def lines(record):
     """A record, for the terminal."""
-    notes = [f"first call {record['first']:.1f} s", f"error {record['miss']:.1g} of the limit"]
+    notes = [f"first call {record['first']:.2f} s"]
+    notes += [f"error {record['miss']:.1g} of the limit"] if "miss" in record else []
     notes += [f"{key} {record[key]}" for key in ("setting", "target") if key in record]
     found = [f"jaxsvd, ms: {ms(record['seconds'])} ({', '.join(notes)})"]
     for kind in KINDS:
@@ -137,6 +138,26 @@ def by_function(runs, section, ways):
     return markdown(header + [f"JAX {run.header['jax']}" for run in oldest], rows)
 
 
+def first_calls(runs):
+    def first(record):
+        text = f"{record['first']:.2g}"
+        return f"**{text}**" if record["first"] > (record["target"] or float("inf")) else text
+
+    oldest = runs[1:][-1:]
+    rows = [
+        [
+            record["name"],
+            f"{record['target']:g}" if record["target"] else "",
+            first(record),
+            ms(record["seconds"]),
+            *(first(run.records["first", record["name"]]) for run in oldest),
+        ]
+        for record in members(runs[0], "first")
+    ]
+    header = ["Job", "Target, s", "First run, s", "Second run, ms"]
+    return markdown(header + [f"JAX {run.header['jax']}: first run, s" for run in oldest], rows)
+
+
 def tables(devices):
     """The generated part of each page. Only the first device has its rows in full."""
     if not devices:
@@ -146,6 +167,8 @@ def tables(devices):
     parts = [
         *(summary(runs, brief=False) for runs in devices.values()),
         "![The fastest peer's time over jaxsvd's, for each row](images/performance.png)",
+        "### First calls",
+        first_calls(runs),
         "### Other shapes",
         by_row(runs, "shapes"),
         "### The work that is tuned for",

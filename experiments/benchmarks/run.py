@@ -17,6 +17,7 @@ from pathlib import Path
 # PyTorch and CuPy share the card with JAX.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+import first_calls
 import functions
 import jax
 import report
@@ -45,7 +46,8 @@ def command_line(arguments):
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add, flag = parser.add_argument, {"action": "store_true"}
-    add("--only", nargs="+", choices=list(SECTIONS), default=list(SECTIONS), help="sections")
+    sections = [*SECTIONS, first_calls.SECTION]
+    add("--only", nargs="+", choices=sections, default=sections, help="sections")
     add("--match", default="", metavar="REGEX", help="rows, by their printed names")
     add("--list", **flag, help="print the names of the rows, and measure nothing")
     add("--resume", **flag, help="skip the rows that are already saved")
@@ -66,9 +68,11 @@ def main(arguments=None):
     jax.config.update("jax_enable_compilation_cache", False)
     run = results.Run.here(folder)
     save = not options.no_save and (options.results or not options.small)
+    jobs = first_calls.JOBS if first_calls.SECTION in options.only and not options.small else []
+    sections = [section for section in options.only if section in SECTIONS]
     chosen = [
         row
-        for row in rows(options.only, options.data, options.small)
+        for row in [*rows(sections, options.data, options.small), *jobs]
         if re.search(options.match, row.name.replace("`", ""))
         and not (options.resume and (row.section, row.name) in run.records)
     ]
@@ -79,7 +83,8 @@ def main(arguments=None):
         print(f"{row.section}: {row.name.replace('`', '')}", flush=True)
         if not options.list:
             start = time.perf_counter()
-            record = measure(row, None if options.small else options.cache)
+            cache = None if options.small else options.cache
+            record = measure(row, cache) if row.section in SECTIONS else first_calls.measure(row)
             print(f"{report.lines(record)}    ({time.perf_counter() - start:.1f} s)", flush=True)
             failures += record["seconds"] is None
             if save:
