@@ -93,8 +93,8 @@ class Tuning:
     """The most entries in the vectors that an estimator keeps, to project them out."""
 
     # Models.
-    sampled_moments_entries: float = 2**22
-    """From this size, a sample saves two of four passes for column moments: 1.2, 2 if weighted."""
+    sampled_moments_entries: float = 2**16
+    """From this size, a sample saves one of two passes for column moments: 1.2, 2 if weighted."""
     point_columns: int = 4
     """Points with this few coordinates are averaged in one fused pass: 5.0 and 4.0."""
     sparse_rows_fill: int = 64

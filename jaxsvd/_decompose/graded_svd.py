@@ -16,6 +16,7 @@ from jax import Array, lax
 from jaxsvd._base.control import replace_if, while_loop
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import abs2, adjoint, eps, inner, matmul, reciprocal, rescale, times
+from jaxsvd._base.rare import rarely
 from jaxsvd._base.routes import tuning
 from jaxsvd._decompose.polar_dense import dense_polar
 from jaxsvd._solvers.dense_spectra import eigen_pairs
@@ -165,7 +166,7 @@ def graded_polar(F: Array, live: Array, condition: Array) -> Array:
     mild = live.all() & (condition < 1e4)
     safe = jnp.where(mild, F, jnp.eye(len(F), dtype=F.dtype))
     Q = dense_polar(safe, method="newton_schulz").W
-    return replace_if(~mild, lambda: _polar_by_svd(F, live), Q)
+    return replace_if(rarely(~mild, "graded rotation"), lambda: _polar_by_svd(F, live), Q)
 
 
 @graded_polar.defjvp

@@ -5,6 +5,7 @@ computing the sample variance", The American Statistician 37 (1983).
 
 A row of weight 0 stays in the data, so that sums are linear in its weight and have the right
 derivative there. Only a row that would turn those sums into NaN is taken out, by `screen_rows`.
+Rows that only pad host data need no such care, and no weights: see `Leading`.
 """
 
 import functools
@@ -13,11 +14,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxsvd._base.blocks import Block, even_size, map_blocks, sum_blocks, take
 from jaxsvd._base.control import anywhere, cond, replace_if, while_loop
+from jaxsvd._base.inputs import Padding
 from jaxsvd._base.old_jax import IS_OLD, custom_jvp
 from jaxsvd._base.precision import (
     abs2,
@@ -33,15 +36,35 @@ from jaxsvd._base.precision import (
     times,
 )
 from jaxsvd._base.random_blocks import random_block
+from jaxsvd._base.rare import rarely
 from jaxsvd._base.results import pytree
 from jaxsvd._base.routes import tuning
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.lazy import Scaled, Updated
 from jaxsvd._operators.panels import map_columns
 from jaxsvd._operators.protocol import Operator, Stored, Wrapper
+from jaxsvd._operators.sparse import Sparse
+from jaxsvd._operators.sparse_layout import gaps
 
 ColumnMap = Callable[[Array, Array], Array]
 """``f(values, columns)``, elementwise."""
+
+
+class Leading(NamedTuple):
+    """The shares of padded data: its first rows count once each, and the others are zeros.
+
+    Those stay zeros when the data is centred, so they add nothing to any product.
+    """
+
+    length: Array
+
+    def mask(self, n: int) -> Array:
+        """Which of n rows count."""
+        return jnp.arange(n, dtype=jnp.int32) < self.length
+
+
+Shares = Array | Leading | None
+"""How much each row counts. None counts all of them equally."""
 
 # Centring inside a product loses the bits that the mean has over the spread. The default tolerance
 # is some hundreds of eps, which allows this ratio for one column, and an eighth of it for them all.
@@ -49,6 +72,10 @@ _LAZY_RATIO = 256
 
 # Past this ratio in a sparse column, the loss has been seen to exceed the default tolerance.
 _SPARSE_RATIO = 2048
+
+# Past this ratio a sparse column's gaps are listed, if at most one row in the second is a gap.
+# Without weights the first implies the second. Products lose about 4 eps times the ratio.
+_LISTED_RATIO, _ROWS_PER_GAP = 16, 128
 
 # An operator computes its entries, and so rounds them beside their mean. Once that is this share of
 # the spread, nothing vouches for a fit.
@@ -64,6 +91,11 @@ _SAMPLE_ROWS = 256
 # weighted block of rows is far beyond the cache. So they go by panels of about this many entries.
 _WIDEST_SUM = 2**14
 _PANEL_ENTRIES = 2**20
+
+
+def as_leading(padding: Padding | None) -> Leading | None:
+    """The padding as a kernel takes it."""
+    return padding and Leading(np.int32(padding.count))  # type: ignore[arg-type]
 
 
 def to_shares(weights: Array) -> Array:
@@ -111,7 +143,7 @@ def _rows_within_reach(op: Operator, shares: Array) -> Array:
 
 
 def screen_rows(
-    views: Sequence[Operator], weights: Array | None
+    views: Sequence[Operator], weights: Array | None, padding: Leading | None = None
 ) -> tuple[list[Operator], Array | None]:
     """Zero each row of weight 0 that is out of reach in any view, and hold its weight constant."""
     if weights is None:
@@ -122,7 +154,8 @@ def screen_rows(
         each = (_rows_within_reach(op.frozen(), shares) for op in views)
         return counts | functools.reduce(operator.and_, each)
 
-    kept = replace_if(~counts.all(), usable, counts)
+    harmless = counts if padding is None else counts | ~padding.mask(len(counts))
+    kept = replace_if(~harmless.all(), usable, harmless)
 
     def screened(op: Operator) -> Operator:
         if (stored := op.stored) is None:
@@ -181,39 +214,102 @@ def scale(op: Operator, rows: Array | None = None, columns: Array | None = None)
 
 
 def subtract(
-    op: Operator, mean: Array, shares: Array | None = None, residue: Array | None = None
+    op: Operator,
+    mean: Array,
+    shares: Shares = None,
+    residue: Array | None = None,
+    listed: Array | None = None,
 ) -> Operator:
     """A with ``mean`` taken from every row, and then the far smaller ``residue``.
 
     ``A @ X - mean @ X`` cancels when a column's mean is far above its spread. That needs nearly
     every entry to be non-zero, so a fully stored column is shifted outright. One that is missing
-    only from rows of hardly any weight is shifted in the others.
+    only from rows of hardly any weight is shifted in the others. The ``listed`` columns are taken
+    for such, and the caller sees to their gaps.
     """
     residue = jnp.zeros_like(mean) if residue is None else residue
+    n, heavy = op.shape[0], _heavy_rows(shares)
+    rows = shares.mask(n)[:, None] if isinstance(shares, Leading) else jnp.ones((n, 1), bool)
     if op.is_dense:
-        return Dense(op.todense() - mean[None] - residue[None])
-    ones = jnp.ones((op.shape[0], 1), op.dtype)
+        A = op.todense() - mean[None] - residue[None]
+        return Dense(jnp.where(rows, A, 0) if isinstance(shares, Leading) else A)
     if (stored := op.stored) is None:
-        return Updated(op, ones, -mean[None])
-    heavy = _heavy_rows(shares)
-    full = _unstored_rows(stored, None) == 0
-    nearly_full = full if heavy is None else _unstored_rows(stored, heavy) == 0
+        return Updated(op, rows.astype(op.dtype), -mean[None])
+    nearly_full = _unstored_rows(stored, heavy) == 0
+    nearly_full = nearly_full if listed is None else nearly_full | listed
+    full = _unstored_rows(stored, None) == 0 if isinstance(heavy, Array) else nearly_full
 
     def shifted(x: Array, i: Array, j: Array) -> Array:
         outright = take(full, j)
-        if heavy is not None:
+        if isinstance(heavy, Array):
             outright = outright | (take(nearly_full, j) & take(heavy, i))
         return jnp.where(outright, x - take(mean, j) - take(residue, j), x)
 
-    if heavy is None:
-        return Updated(stored.map_entries(shifted), ones, -jnp.where(full, 0, mean)[None])
-    kinds = jnp.stack([heavy, ~heavy], axis=1).astype(op.dtype)
-    lazy = jnp.stack([jnp.where(nearly_full, 0, mean), jnp.where(full, 0, mean)])
-    return Updated(stored.map_entries(shifted), kinds, -lazy)
+    lazy = jnp.where(nearly_full, 0, mean)[None]
+    if isinstance(heavy, Array):
+        rows = jnp.stack([heavy, ~heavy], axis=1)
+        lazy = jnp.concatenate([lazy, jnp.where(full, 0, mean)[None]])
+    return Updated(stored.map_entries(shifted), rows.astype(op.dtype), -lazy)
 
 
-def _heavy_rows(shares: Array | None) -> Array | None:
-    return None if shares is None else shares > _LIGHT * shares.mean()
+@pytree
+class _WithEntries(Wrapper):
+    """``base`` plus a few entries, which are all zero unless ``needed``."""
+
+    base: Operator
+    rows: Array
+    columns: Array
+    values: Array
+    needed: Array
+
+    def matmat(self, X: Array) -> Array:
+        def added(Y: Array) -> Array:
+            terms = self.values[:, None] * X.at[self.columns].get(mode="clip")
+            return Y.at[self.rows].add(terms, mode="drop")
+
+        return cond(anywhere(self.needed), added, lambda Y: Y, self.base.matmat(X))
+
+    def rmatmat(self, Y: Array) -> Array:
+        parts = self.base.H, self.columns, self.rows, self.values.conj(), self.needed
+        return _WithEntries(*parts).matmat(Y)
+
+
+def _cancelling(op: Stored, columns: "ColumnMoments", shares: Shares, ratio: float) -> Array:
+    """Which sparse columns have gaps, and a mean of over this many times their spread."""
+    size, spread = lax.stop_gradient((jnp.abs(columns.mean), columns.spread))
+    return (size > ratio * spread) & (spread > 0) & (_unstored_rows(op, _heavy_rows(shares)) > 0)
+
+
+def _gaps_to_list(op: Stored, columns: "ColumnMoments", shares: Shares) -> Array:
+    """How many gaps to list in each column: all up to the last heavy row, or none."""
+    n, heavy = op.shape[0], _heavy_rows(shares)
+    length = heavy.length if isinstance(heavy, Leading) else n
+    if isinstance(heavy, Array):
+        length = n - lax.argmax(heavy[::-1], 0, jnp.int32)
+        heavy = Leading(length).mask(n)
+    counts = _unstored_rows(op, heavy).astype(jnp.int32)
+    few = (counts <= length // _ROWS_PER_GAP) & isinstance(op, Sparse)
+    return jnp.where(few & _cancelling(op, columns, shares, _LISTED_RATIO), counts, 0)
+
+
+def _centered_sparse(op: Sparse, columns: "ColumnMoments", shares: Shares) -> Operator:
+    """A nearly full column is shifted outright too, and each of its gaps becomes an entry."""
+    counts, (n, d) = _gaps_to_list(op, columns, shares), op.shape
+    needed = n >= _ROWS_PER_GAP and rarely(counts.any(), "nearly full columns")
+    if needed is False:
+        return subtract(op, columns.mean, shares, columns.residue)
+    size = op.num_entries // (_ROWS_PER_GAP - 1) + 1
+    nowhere = jnp.full(size, d, jnp.int32), jnp.zeros(size, jnp.int32)
+    j, i = replace_if(needed, lambda: gaps(op.layouts[1], counts, size, n), nowhere)
+    i, values = jnp.minimum(i, n - 1), take(jnp.pad(-columns.mean, (0, 1)), j)
+    if isinstance(heavy := _heavy_rows(shares), Array):
+        values = jnp.where(take(heavy, i), values, 0)
+    shifted = subtract(op, columns.mean, shares, columns.residue, counts > 0)
+    return _WithEntries(shifted, i, j, values, needed)
+
+
+def _heavy_rows(shares: Shares) -> Shares:
+    return shares > _LIGHT * shares.mean() if isinstance(shares, Array) else shares
 
 
 def _unstored_sum(op: Stored, values: Array) -> Array:
@@ -222,11 +318,16 @@ def _unstored_sum(op: Stored, values: Array) -> Array:
     return values.sum().astype(stored.dtype) - stored
 
 
-def _unstored_rows(op: Stored, among: Array | None) -> Array:
+def _row_count(op: Operator, shares: Leading | None) -> Array:
+    return jnp.int32(op.shape[0]) if shares is None else shares.length
+
+
+def _unstored_rows(op: Stored, among: Shares) -> Array:
     """How many of these rows each column does not store."""
-    if among is None:
-        return op.shape[0] - op.column_sums(lambda x, i, j: jnp.ones(x.shape, jnp.int32))
-    return _unstored_sum(op, among.astype(jnp.int32))
+    if isinstance(among, Array):
+        return _unstored_sum(op, among.astype(jnp.int32))
+    stored = op.column_sums(lambda x, i, j: jnp.ones(x.shape, jnp.int32))
+    return _row_count(op, among).astype(stored.dtype) - stored
 
 
 @custom_jvp
@@ -256,21 +357,25 @@ def _unstored_share_jvp(
     return _unstored_share(op, shares), slope(shares != 0) + slope(shares == 0)
 
 
-def _column_average(op: Stored, shares: Array | None) -> Callable[[ColumnMap], Array]:
-    """The weighted average down each column of a map, which counts the zeros not stored."""
-    n, d = op.shape
+def _column_average(op: Stored, shares: Shares) -> Callable[[ColumnMap], Array]:
+    """The weighted average down each column of a map, which counts the zeros not stored.
+
+    For dense rows with padding, the map must send 0 to 0.
+    """
+    d, real = op.shape[1], real_dtype(op.dtype)
     if op.is_dense:
         unstored = None
-    elif shares is None:
-        unstored = _unstored_rows(op, None).astype(real_dtype(op.dtype)) / n
-    else:
+    elif isinstance(shares, Array):
         unstored = _unstored_share(lax.stop_gradient(op), shares)
+    else:
+        unstored = _unstored_rows(op, shares).astype(real) / _row_count(op, shares).astype(real)
 
     def average(f: ColumnMap) -> Array:
-        if shares is None:
-            total = op.column_sums(lambda x, i, j: f(x, j)) / n
-        else:
+        if isinstance(shares, Array):
             total = op.column_sums(lambda x, i, j: times(f(x, j), _by_row(op, shares, i)))
+        else:
+            total = op.column_sums(lambda x, i, j: f(x, j))
+            total /= _row_count(op, shares).astype(total.dtype)
         if unstored is None:
             return total
         return total + times(f(jnp.zeros(d, op.dtype), jnp.arange(d)), unstored)
@@ -325,7 +430,7 @@ class ColumnMoments(NamedTuple):
         return safe_sqrt(jnp.sum((spread / largest) ** 2 + growth * ratio**2)) * largest
 
 
-def column_moments(op: Operator, shares: Array | None, center: bool) -> ColumnMoments:
+def column_moments(op: Operator, shares: Shares, center: bool) -> ColumnMoments:
     """The moments of rows from `screen_rows`; about 0 unless ``center``.
 
     A matrix-free operator is applied to every unit vector.
@@ -333,71 +438,78 @@ def column_moments(op: Operator, shares: Array | None, center: bool) -> ColumnMo
     if (stored := op.stored) is None:
         read = op.columns if isinstance(op, _ByColumns) else op.matmat
         return map_columns(lambda E: column_moments(Dense(read(E)), shares, center), op)
-    n, d = op.shape
-    if center and op.is_dense and n >= _SAMPLE_ROWS and n * d >= tuning().sampled_moments_entries:
+    (n, d), real = op.shape, real_dtype(op.dtype)
+    if center and op.is_dense:
+        if isinstance(shares, Leading):
+            shares = shares.mask(n).astype(real) / shares.length.astype(real)
         return _from_sample(op.todense(), shares)
     average = _column_average(stored, shares)
     mean = residue = jnp.zeros(d, op.dtype)
     if center:
         mean, residue = split_mean(average)
-    return _about(average, mean, residue, column_scales(average(lambda x, j: jnp.abs(x))))
-
-
-def _about(
-    average: Callable[[ColumnMap], Array], mean: Array, residue: Array, scales: Array
-) -> ColumnMoments:
-    def square(x: Array, j: Array) -> Array:
-        return abs2(times(x - take(mean, j), take(1 / scales, j)))
-
-    squares = average(square) - abs2(times(residue, 1 / scales))
+    scales = column_scales(average(lambda x, j: jnp.abs(x)))
+    squares = average(lambda x, j: abs2(times(x - take(mean, j), take(1 / scales, j))))
+    squares -= abs2(times(residue, 1 / scales))
     return ColumnMoments(mean, residue, jnp.where(squares < 0, 0, squares), scales)
 
 
 class _Attempt(NamedTuple):
     columns: ColumnMoments
+    sizes: Array  # The least that the next scales may be.
     left: Array  # How many more attempts may follow; 0 once one has succeeded.
 
 
-def _average_by_blocks(X: Array, shares: Array, f: ColumnMap) -> Array:
-    """XLA would store every weighted term before it added them, which takes ten times as long."""
+def _offsets(X: Array, shares: Array | None, anchor: Array, inverse: Array) -> tuple[Array, Array]:
+    """The averages of ``x - anchor``, and of its square once it is times a power of two."""
+    if shares is None:
+        # The two sums share no term, or XLA would store it, which takes ten times as long.
+        scaled = times(X, inverse) - times(anchor, inverse)[None]
+        return (X - anchor[None]).sum(axis=0) / len(X), abs2(scaled).sum(axis=0) / len(X)
 
-    def part(block: Block) -> Array:
-        def term(x: Array, i: Array, j: Array) -> Array:
+    # XLA stores weighted terms in any case, so they are made a block at a time.
+    def part(block: Block) -> tuple[Array, Array]:
+        Z, weights = block.of(X) - anchor[None], block.of(shares)[:, None]
+
+        def total(terms: Array) -> Array:
             # With the product last, JAX 0.10.2 would add the terms one by one, and lose digits.
-            return jnp.where(block.is_new[:, None], times(f(x, j), block.of(shares)[:, None]), 0)
+            return jnp.where(block.is_new[:, None], times(terms, weights), 0).sum(axis=0)
 
-        return Dense(block.of(X)).column_sums(term)
+        return total(Z), total(abs2(times(Z, inverse)))
 
     return sum_blocks(part, len(X), even_size(len(X), tuning().block_rows))
 
 
 def _attempts(X: Array, shares: Array | None) -> ColumnMoments:
-    """Centred moments in two passes, from an anchor and a scale that a few rows suggest.
+    """Centred moments in one pass, from an anchor and a scale that a few rows suggest.
 
-    The passes are repeated if the anchor proves far from the mean, or the scale so small that the
+    The pass is repeated if the anchor proves far from the mean, or the scale so small that the
     squares overflow. It cannot be too large, and is the least there is where nothing suggests one.
+    The float nearest to a mean is within the spread of it, so the repeats end.
     """
-    info, rows = jnp.finfo(X.dtype), slice(None, None, max(len(X) // _SAMPLE_ROWS, 8))
-    if shares is None:
-        average, sizes = _column_average(Dense(X), None), jnp.abs(X[0])
-    else:
-        average, sizes = functools.partial(_average_by_blocks, X, shares), jnp.abs(X[0]) * shares[0]
+    info, is_large = jnp.finfo(X.dtype), X.size >= tuning().sampled_moments_entries
+    rows = slice(None, None, max(len(X) // _SAMPLE_ROWS, 1) if is_large else 1)
 
     def attempt(last: _Attempt) -> _Attempt:
-        anchor, _, squares, sizes = last.columns
-        correction = average(lambda x, j: x - take(anchor, j))
-        mean, residue = corrected(anchor, correction)
-        sizes = jnp.where(jnp.isfinite(squares), sizes, sizes * float(info.max) ** 0.5)
-        sizes = jnp.maximum(sizes, jnp.abs(mean).clip(min=float(info.tiny)))
-        columns = _about(average, mean, residue, magnitude(sizes, axis=()))
-        far = jnp.abs(correction) > 2 * columns.spread + 16 * eps(X.dtype) * jnp.abs(mean)
-        failed = (far | ~jnp.isfinite(columns.squares)) & jnp.isfinite(mean)
-        return _Attempt(columns, jnp.where(failed.any(), last.left - 1, 0))
+        anchor = last.columns.mean
+        scales = magnitude(jnp.maximum(last.sizes, jnp.abs(anchor)), axis=())
+        correction, squares = _offsets(X, shares, anchor, 1 / scales)
+        excess = abs2(times(correction, 1 / scales))
+        overflows, squares = ~jnp.isfinite(squares), squares - excess
+        failed = ((excess > 2 * squares) | overflows) & jnp.isfinite(correction)
+        return _Attempt(
+            ColumnMoments(*corrected(anchor, correction), jnp.maximum(squares, 0), scales),
+            jnp.where(overflows, scales * float(info.max) ** 0.5, last.sizes),
+            jnp.where(failed.any(), last.left - 1, 0),
+        )
 
-    sample = _column_average(Dense(X[rows]), None if shares is None else to_shares(shares[rows]))
-    anchor = sample(lambda x, j: x)
+    # From the first row, the anchor of a constant column is exact at once.
+    weights = shares if shares is None or not is_large else to_shares(shares[rows])
+    first = X[0] if shares is None else jnp.where(shares[0] > 0, X[0], 0)
+    anchor = first + _column_average(Dense(X[rows]), weights)(lambda x, j: x - first[None])
+    sizes = jnp.abs(first) * (1 if shares is None else shares[0])
+    sizes = jnp.maximum(sizes, float(info.tiny))
     # That many steps take the scale across the whole range of the type.
-    start = _Attempt(ColumnMoments(anchor, anchor, jnp.zeros_like(sizes), sizes), jnp.int32(6))
+    start = _Attempt(ColumnMoments(anchor, anchor, sizes, sizes), sizes, jnp.int32(6))
     return while_loop(lambda s: s.left > 0, attempt, start).columns
 
 
@@ -432,23 +544,32 @@ def _from_sample_jvp(
     return columns, still._replace(mean=dmean, squares=dsquares)
 
 
-def is_resolved(op: Operator, columns: ColumnMoments, shares: Array | None) -> Array:
+def is_resolved(op: Operator, columns: ColumnMoments, shares: Shares) -> Array:
     """Whether the products of `centered` can tell every column's spread from its mean."""
     if op.is_dense:
         return jnp.bool_(True)
-    size, spread = lax.stop_gradient((jnp.abs(columns.mean), columns.spread))
-    if (stored := op.stored) is None:
-        lost = eps(size.dtype) * size > _UNRESOLVED * spread
-    else:
+    if (stored := op.stored) is not None:
         # A finer type has a tolerance of more eps.
-        limit = _SPARSE_RATIO * (eps(jnp.float32) / eps(size.dtype)) ** (1 / 3)
-        lost = (size > limit * spread) & (_unstored_rows(stored, _heavy_rows(shares)) > 0)
-    return ~(lost & (spread > 0)).any()
+        limit = _SPARSE_RATIO * (eps(jnp.float32) / eps(op.dtype)) ** (1 / 3)
+        return ~_cancelling(stored, columns, shares, limit).any()
+    size, spread = lax.stop_gradient((jnp.abs(columns.mean), columns.spread))
+    return ~((eps(size.dtype) * size > _UNRESOLVED * spread) & (spread > 0)).any()
 
 
-def centered(op: Operator, columns: ColumnMoments, shares: Array | None) -> Operator:
+def cancels(op: Operator, columns: ColumnMoments, shares: Shares) -> Array | None:
+    """Whether the products of `centered` sparse rows lose digits; None if they never do."""
+    stored = op.stored
+    if op.is_dense or stored is None or (isinstance(op, Sparse) and not isinstance(shares, Array)):
+        return None
+    unlisted = _gaps_to_list(stored, columns, shares) == 0
+    return (_cancelling(stored, columns, shares, _LISTED_RATIO) & unlisted).any()
+
+
+def centered(op: Operator, columns: ColumnMoments, shares: Shares) -> Operator:
     """A less its column means, to within the rounding of its spread."""
     mean, residue = columns.mean, columns.residue
+    if isinstance(op, Sparse):
+        return _centered_sparse(op, columns, shares)
     if op.stored is not None:
         return subtract(op, mean, shares, residue)
     size, spread = lax.stop_gradient((jnp.abs(mean), columns.spread))

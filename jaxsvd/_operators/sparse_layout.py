@@ -6,6 +6,7 @@ CPU about twice as fast as its own CSR kernel. Adding short partial sums also ke
 accurate. All shapes depend on the matrix's shape and its number of entries alone.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -131,6 +132,29 @@ def expand(values: Array, layout: Layout, block: Block, shape: tuple[int, int]) 
     zeros = as_varying(zeros, varying_axes(values, layout.columns))
     trips = -((ends[0] - ends[1]) // max(count, 1))
     return fori_loop(jnp.int32(0), trips, write, zeros)
+
+
+def gaps(layout: Layout, counts: Array, size: int, d: int) -> tuple[Array, Array]:
+    """The rows and columns of the first ``counts[i]`` places that each row i does not store.
+
+    There is room for ``size`` of them, and those left over have the row n.
+    """
+    (_, width), slots = layout.columns.shape, jnp.arange(size, dtype=jnp.int32)
+    pointers = jnp.pad(jnp.cumsum(counts, dtype=jnp.int32), (1, 0))
+    rows = _owners(pointers, size)
+    ranks = slots - take(pointers, rows)
+    starts = functools.reduce(take, (level.pointers for level in layout.levels)) * width
+    start, end = take(starts, rows), starts.at[rows + 1].get(mode="clip")
+
+    # A row's entry number t has ``column - t`` gaps before it, so bisection counts those entries
+    # that come before a gap.
+    def refine(step: Array, before: Array) -> Array:
+        t = before + (jnp.int32(1 << (d.bit_length() - 1)) >> step) - 1
+        column = layout.columns.ravel().at[start + t].get(mode="clip").astype(jnp.int32)
+        return jnp.where((t < end - start) & (column < d) & (column - t <= ranks), t + 1, before)
+
+    steps = jnp.int32(0), jnp.int32(d.bit_length())
+    return rows, ranks + fori_loop(*steps, refine, jnp.zeros_like(ranks))
 
 
 def as_panels(X: Array, width: int) -> Array:

@@ -9,13 +9,22 @@ from jax import Array
 
 from jaxsvd._base.frames import Names, match_columns
 from jaxsvd._base.gram import map_rows
-from jaxsvd._base.inputs import Matrix, as_array, is_sparse, working_dtype
+from jaxsvd._base.inputs import (
+    Matrix,
+    Padding,
+    as_array,
+    host_shape,
+    is_sparse,
+    padded_rows,
+    working_dtype,
+)
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.origins import Origin, add_point, origin_or_zero, take_origin
+from jaxsvd._base.padding import first_rows
 from jaxsvd._base.programs import program
 from jaxsvd._base.routes import tuning
 from jaxsvd._base.stacks import product
-from jaxsvd._operators.centering import subtract
+from jaxsvd._operators.centering import Leading, Shares, as_leading, subtract
 from jaxsvd._operators.conversion import cast, to_data
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.dense_limit import FEWER_ROWS, check_dense
@@ -33,26 +42,38 @@ class AffineMap(NamedTuple):
 
     def __call__(self, X: Matrix, name: str, names: Names = None) -> Array:
         """The image of user input. Dense input may be one row or a stack, and keeps a half type."""
-        return _apply(self, *self.checked(X, name, names))
+        *batch, d, _ = self.matrix.shape
+        padding = None if batch or host_shape(X)[1:] != (d,) else padded_rows(X)
+        Z = _apply(self, *self.checked(X, name, names, None, padding), as_leading(padding))
+        return first_rows(Z, padding.count) if padding else Z
 
     def checked(
-        self, X: Matrix, name: str, names: Names, weights: Matrix = None
+        self,
+        X: Matrix,
+        name: str,
+        names: Names,
+        weights: Matrix = None,
+        padding: Padding | None = None,
     ) -> tuple[Array | Operator, Origin]:
         """The rows less an origin near the source, with their columns in the order of ``names``."""
         *batch, d, _ = self.matrix.shape
-        X, origin = match_columns(X, names, name), None
-        if self.source is not None:
-            X, origin = take_origin(X, name, weights=weights, near=self.source)
+        X, origin, center = match_columns(X, names, name), None, self.source is not None
+        if center or padding:
+            rows = padding and padding.rows
+            X, origin = take_origin(
+                X, name, weights=weights, center=center, near=self.source, rows=rows
+            )
         lazy = is_sparse(X) or isinstance(X, Operator)
         X = to_data(X, name) if lazy else as_array(X, name, keep_half=True)
         if X.shape[-1:] != (d,):
             raise ValueError(f"{name} must have {d} columns, as in the fit, got shape {X.shape}")
         common_batch(**{name: X.shape[:-2], "fit": tuple(batch)})
-        shape = *X.shape[:-1], (self.matrix if self.then is None else self.then).shape[-1]
+        lengths = (padding.count,) if padding else X.shape[:-1]
+        shape = *lengths, (self.matrix if self.then is None else self.then).shape[-1]
         check_dense(shape, f"the transform of {name}", FEWER_ROWS, X, self.matrix)
         return X, origin_or_zero(origin, X.shape, working_dtype(X.dtype, self.matrix.dtype))
 
-    def of_offsets(self, X: Array | Operator, origin: Origin, shares: Array | None = None) -> Array:
+    def of_offsets(self, X: Array | Operator, origin: Origin, shares: Shares = None) -> Array:
         """The image of the rows ``origin + X``, (..., n, d), without densifying them."""
         dtype = working_dtype(X.dtype, self.matrix.dtype)
         source, matrix, then, target = jax.tree.map(lambda A: A.astype(dtype), self)
@@ -72,9 +93,11 @@ class AffineMap(NamedTuple):
 
 
 @program()
-def _apply(affine: AffineMap, X: Array | Operator, origin: Origin) -> Array:
+def _apply(
+    affine: AffineMap, X: Array | Operator, origin: Origin, padding: Leading | None
+) -> Array:
     if isinstance(X, Operator):
-        return affine.of_offsets(X, origin)
+        return affine.of_offsets(X, origin, padding)
     Z = affine.of_offsets(jnp.atleast_2d(X), origin)
     Z = Z[..., 0, :] if X.ndim == 1 else Z
     return Z.astype(X.dtype) if X.dtype.itemsize < 4 and Z.dtype.kind != "c" else Z
@@ -101,7 +124,7 @@ def _stacked_product(A: Array, B: Array, batch: tuple[int, ...]) -> Array:
     return product(with_batch(A, batch), with_batch(B, batch))
 
 
-def _project(X: Array | Operator, mean: Array | None, matrix: Array, shares: Array | None) -> Array:
+def _project(X: Array | Operator, mean: Array | None, matrix: Array, shares: Shares) -> Array:
     """``(X - mean) @ matrix``."""
     if isinstance(X, Operator) and not X.is_dense:
         if matrix.ndim > 2:

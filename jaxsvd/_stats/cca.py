@@ -19,6 +19,7 @@ from jaxsvd._base.inputs import Matrix, Scalar, Weights, as_nonnegative, is_trac
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import abs2, adjoint, eps, matmul, nan_unless, times
 from jaxsvd._base.programs import program
+from jaxsvd._base.rare import rarely
 from jaxsvd._base.results import Guarded, pytree, warn_if_stalled, warn_unless_converged
 from jaxsvd._base.routes import tuning
 from jaxsvd._base.stacks import real_dot
@@ -84,10 +85,10 @@ def _within(U: Array, live: Array) -> Array:
         # With the live rows first, Householder reflections never leave them.
         order = jnp.argsort(~live)
         Q = lapack.householder_q(frozen[order])
-        return jnp.zeros_like(Q).at[order].set(Q)
+        after = jnp.cumsum(strayed, dtype=jnp.int32) > 0
+        return jnp.where(after[None], jnp.zeros_like(Q).at[order].set(Q), U)
 
-    after = jnp.cumsum(strayed, dtype=jnp.int32) > 0
-    U = jnp.where(after[None], replace_if(strayed.any(), completed, frozen), U)
+    U = replace_if(rarely(strayed.any(), "zero correlations"), completed, U)
     return jnp.where(wanted[None], U, 0)
 
 

@@ -121,7 +121,7 @@ def _by_products(views: Sequence[Moments], factors: Arrays, i: int, j: int) -> A
 
 
 def _standardized(X: Array, view: Moments, factors: Array) -> Array:
-    return times(view._replace(source=Dense(X)).centered.todense(), factors)
+    return times(view._replace(source=Dense(X), shares=None).centered.todense(), factors)
 
 
 def _block_of(op: Operator, block: Block) -> Array:
@@ -159,14 +159,14 @@ def _dense_jvp(
     Z = [_standardized(v.source.todense(), v, f) for v, f in zip(views, factors, strict=True)]
 
     def half(i: int, j: int) -> Array:
-        shares, moving = views[j].shares, tangents[0][j]
+        shares, moving = views[j].weights, tangents[0][j]
         total = jnp.zeros_like(Z[i], shape=(len(factors[i]), len(factors[j])))
         if not isinstance(dX := jax.tree.leaves(moving.source)[0], SymbolicZero):
             weighted = dX if shares is None else times(dX, shares[:, None])
             # On the small side of the product, the factors cost a gradient no pass over the rows.
             total += times(inner(Z[i], weighted), factors[j])
-        if moving.shares is not None and not isinstance(moving.shares, SymbolicZero):
-            total += inner(Z[i], times(Z[j], moving.shares[:, None] / 2))
+        if moving.weights is not None and not isinstance(moving.weights, SymbolicZero):
+            total += inner(Z[i], times(Z[j], moving.weights[:, None] / 2))
         return total
 
     halves = {ends: half(*ends) for ends in sorted({*pairs, *(pair[::-1] for pair in pairs)})}

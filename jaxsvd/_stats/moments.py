@@ -22,6 +22,8 @@ from jaxsvd._base.precision import (
 )
 from jaxsvd._operators.centering import (
     ColumnMoments,
+    Leading,
+    Shares,
     centered,
     column_moments,
     is_resolved,
@@ -62,7 +64,7 @@ class Moments(NamedTuple):
 
     source: Operator
     uncentered: ColumnMoments | None  # Those of the source, if its mean is yet to be taken off.
-    shares: Array | None  # Yet to be applied. None counts each row once.
+    shares: Shares  # Those of an array are yet to be applied.
     drift: Drift | None
     mean: Array  # As terms; see `origins`.
     std: Array  # 0 for a column that is constant to rounding.
@@ -83,12 +85,19 @@ class Moments(NamedTuple):
     @property
     def roots(self) -> Array | None:
         """The square roots of the shares."""
+        if isinstance(self.shares, Leading):
+            return self.shares.mask(self.source.shape[0]).astype(self.std.dtype)
         return None if self.shares is None else safe_sqrt(self.shares)
+
+    @property
+    def weights(self) -> Array | None:
+        """The shares, unless the rows of `centered` count equally."""
+        return None if isinstance(self.shares, Leading) else self.shares
 
     @property
     def weighted(self) -> Operator:
         """The centred rows, each times the root of its share."""
-        return scale(self.centered, rows=self.roots)
+        return scale(self.centered, rows=None if self.weights is None else self.roots)
 
     @property
     def left(self) -> Operator:
@@ -101,7 +110,8 @@ class Moments(NamedTuple):
     def right(self) -> Operator:
         """The R of the scatter ``L^H R``."""
         if self.drift is None:
-            return self.centered if self.shares is None else Scaled(self.centered, self.shares, 1.0)
+            weights = self.weights
+            return self.centered if weights is None else Scaled(self.centered, weights, 1.0)
         return Dense(jnp.concatenate([self.source.todense(), self.drift.right]))
 
     def of_rows(self, rows: Array, rounding: Array) -> "Moments":
@@ -116,14 +126,12 @@ class Moments(NamedTuple):
         return self.of_rows(self.centered.matmat(matrix), rounding)._replace(drift=drift)
 
 
-def moments(
-    op: Operator, weights: Array | None, center: bool, origin: Origin | None = None
-) -> Moments:
+def moments(op: Operator, weights: Shares, center: bool, origin: Origin | None = None) -> Moments:
     """The moments of rows that have been through `screen_rows`."""
     real = real_dtype(op.dtype)
-    count = jnp.asarray(op.shape[0], real)
-    shares, total, dof, weight_root = None, count, count - 1, jnp.ones((), real)
-    if weights is not None:
+    count = jnp.asarray(weights.length if isinstance(weights, Leading) else op.shape[0], real)
+    shares, total, dof, weight_root = weights, count, count - 1, jnp.ones((), real)
+    if isinstance(weights, Array):
         shares, total, largest = to_shares(weights), jnp.ones((), real), magnitude(weights)
         count, dof = jnp.count_nonzero(weights).astype(real), degrees_of_freedom(shares)
         weight_root = jnp.sqrt(jnp.sum(weights / largest)) * jnp.sqrt(largest)

@@ -10,6 +10,7 @@ from jaxsvd._base.entry import entry_point
 from jaxsvd._base.frames import Names
 from jaxsvd._base.inputs import Matrix, Weights, check_flag
 from jaxsvd._base.origins import refined, rounded
+from jaxsvd._base.padding import first_rows
 from jaxsvd._base.precision import adjoint, column_norms, magnitude, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static, warn_unless_converged
@@ -51,17 +52,24 @@ class PCAResult:
     @entry_point
     def transform(self, X: Matrix) -> Array:
         """The scores of dense or sparse rows, ``((X - mean) / std) @ components^H``."""
-        mean = refined(self.mean, self._mean)
-        return AffineMap(mean, _loadings(self.components, self.std))(X, "X", self._names)
+        return _forward(self.mean, self._mean, self.components, self.std)(X, "X", self._names)
 
     @entry_point
     def inverse_transform(self, Z: Matrix) -> Array:
         """The rows that have these scores, ``(Z @ components) * std + mean``."""
-        mean = refined(self.mean, self._mean)
-        return AffineMap(None, times(self.components, self.std[..., None, :]), target=mean)(Z, "Z")
+        return _backward(self.mean, self._mean, self.components, self.std)(Z, "Z")
 
 
 @program()
+def _forward(mean: Array, terms: Array, components: Array, std: Array) -> AffineMap:
+    return AffineMap(refined(mean, terms), _loadings(components, std))
+
+
+@program()
+def _backward(mean: Array, terms: Array, components: Array, std: Array) -> AffineMap:
+    return AffineMap(None, times(components, std[..., None, :]), target=refined(mean, terms))
+
+
 def _loadings(components: Array, std: Array) -> Array:
     return adjoint(times(components, inverse_sizes(std)[..., None, :]))
 
@@ -114,7 +122,9 @@ def _all_scores(data: Rows, view: Moments, loadings: Array) -> Array:
         return view.centered.matmat(loadings)
     mean = origin.offset_of(view.mean)
     op = stored.map_entries(lambda x, i, j: jnp.where(jnp.isfinite(x), x, mean[j]))
-    return AffineMap(view.mean, loadings).of_offsets(op, origin, view.shares)
+    if not op.is_dense:
+        return view._replace(source=op).centered.matmat(loadings)
+    return AffineMap(view.mean, loadings).of_offsets(op, origin)
 
 
 @entry_point
@@ -158,5 +168,7 @@ def pca(
     data, (outline,), (names,), _, inputs = as_samples(weights, center, X=X)
     k = check_rank(k, outline)
     settings = as_settings(outline, key=key, tol=tol, max_iters=max_iters)
-    fit = dataclasses.replace(_pca(data, k, center, standardize, settings), _names=names)
+    fit = _pca(data, k, center, standardize, settings)
+    scores = first_rows(fit.scores, min(len(fit.scores), outline.shape[0]))
+    fit = dataclasses.replace(fit, scores=scores, _names=names)
     return warn_unless_converged(fit, "pca", **inputs)

@@ -20,10 +20,10 @@ from jaxsvd._base.precision import inner, magnitude, matmul, reciprocal, times
 from jaxsvd._base.results import pytree
 from jaxsvd._base.routes import tuning
 from jaxsvd._decompose.svd_core import svd_core
-from jaxsvd._operators.centering import scale
+from jaxsvd._operators.centering import cancels, scale
 from jaxsvd._operators.lazy import Standardized
 from jaxsvd._operators.protocol import Operator, Wrapper
-from jaxsvd._solvers.dense_spectra import Spectrum
+from jaxsvd._solvers.dense_spectra import Spectrum, allowed_residuals
 from jaxsvd._solvers.partial_spectrum import Settings
 from jaxsvd._solvers.subspace import Core, directional, separated, turning_rate
 from jaxsvd._solvers.ties import with_diagonal
@@ -63,15 +63,26 @@ def principal_axes(
 ) -> Axes:
     """`svd_core` of the weighted rows, with their columns times ``factors``."""
     rows = _weighted_rows(view, factors)
-    if view.shares is None and view.drift is None:
-        core = svd_core(rows, k, settings, max_move=max_move)
+    if view.weights is None and view.drift is None:
+        core = _vouched(svd_core(rows, k, settings, max_move=max_move), view, settings.tol)
         return Axes(core, jnp.zeros_like(core.spectrum.residuals))
     rows = rows.frozen()
-    core = svd_core(rows, k, settings)
+    core = _vouched(svd_core(rows, k, settings), view, settings.tol)
     if rows.shape[0] < rows.shape[1]:
         core = core._replace(spectrum=_on_the_right(rows, core.spectrum))
     sides = _ScatterFactors(scale(view.right, columns=factors), scale(view.left, columns=factors))
     return _attach(sides, *lax.stop_gradient((core, settings.tol)), max_move)
+
+
+def _vouched(core: Core, view: Moments, tol: Array) -> Core:
+    """Where centring cancels, the margin that residuals get for rounding would hide real error."""
+    rough = view.uncentered and cancels(view.source, view.uncentered, view.shares)
+    if rough is None:
+        return core
+    found = lax.stop_gradient(core.spectrum)
+    allowed = allowed_residuals(found.values[: len(found.residuals)], found.norm, tol)
+    converged = found.converged & (~rough | (found.residuals <= allowed).all())
+    return core._replace(spectrum=core.spectrum._replace(converged=converged))
 
 
 def _on_the_right(rows: Operator, spectrum: Spectrum) -> Spectrum:

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxsvd._base.precision import adjoint, column_norms, matmul, nan_unless, reciprocal, times
 from jaxsvd._base.random_blocks import random_block
-from jaxsvd._operators.centering import scale
+from jaxsvd._operators.centering import Leading, scale
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.lazy import Updated
 from jaxsvd._operators.protocol import Operator
@@ -36,7 +36,9 @@ def row_space(view: Moments) -> RowSpace:
     (n, p), dtype = view.source.shape, view.source.dtype
     # Rows of weight 0 are in the span too, as the fit turns towards them when they gain weight.
     data = scale(view.centered, columns=inverse_sizes(view.std))
-    ones = jnp.ones((n, 1), dtype)
+    # Rows of padding stay zeros, which are constant columns to the whitener, and cost it nothing.
+    counted = view.shares.mask(n) if isinstance(view.shares, Leading) else jnp.ones(n, bool)
+    ones = counted[:, None].astype(dtype)
     # Centred rows are dependent, which would always force the slowest factorization. Adding one
     # vector to them all cures that, and their differences still span the same space.
     offset = times(
@@ -44,7 +46,7 @@ def row_space(view: Moments) -> RowSpace:
         jnp.where(view.std > 0, (p / n) ** 0.5, 0)[:, None],
     )
     if data.is_dense:
-        spanning: Operator = Dense(adjoint(data.todense() + offset.T))
+        spanning: Operator = Dense(adjoint(data.todense() + ones * offset.T))
     else:
         spanning = Updated(data, ones, offset.T).H
     transposed = moments(spanning, None, False)

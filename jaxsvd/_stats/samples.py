@@ -9,15 +9,17 @@ from jax.typing import DTypeLike
 from jaxsvd._base.frames import Names, column_names
 from jaxsvd._base.inputs import (
     Matrix,
+    Padding,
     Weights,
     as_weights,
     check_same_rows,
     count_where,
     is_traced,
+    padded_rows,
     working_dtype,
 )
 from jaxsvd._base.origins import Origin, origin_or_zero, take_origin
-from jaxsvd._operators.centering import screen_rows
+from jaxsvd._operators.centering import Leading, as_leading, screen_rows
 from jaxsvd._operators.conversion import cast, to_data
 from jaxsvd._operators.protocol import Operator, Outline
 from jaxsvd._stats.moments import Moments, moments
@@ -30,6 +32,7 @@ class Rows(NamedTuple):
     views: list[Operator]
     origins: list[Origin]
     weights: Array | None
+    padding: Leading | None  # Host data ends in rows of zeros, which have weight 0 if any has one.
 
 
 Data = Rows | Summary
@@ -40,8 +43,9 @@ def moments_of(data: Data, center: bool) -> list[Moments]:
     """The moments of each view."""
     if isinstance(data, Summary):
         return summary_moments(data, center)
-    views, weights = screen_rows(data.views, data.weights)
-    return [moments(op, weights, center, o) for op, o in zip(views, data.origins, strict=True)]
+    views, weights = screen_rows(data.views, data.weights, data.padding)
+    shares = data.padding if weights is None else weights
+    return [moments(op, shares, center, o) for op, o in zip(views, data.origins, strict=True)]
 
 
 class Samples(NamedTuple):
@@ -63,26 +67,42 @@ def as_samples(weights: Weights, center: bool, **views: Matrix) -> Samples:
             raise ValueError(f"{name} must be None when X is a Summary; pass {name} to summarize")
         return _of_summary(first, list(views))
 
-    taken = {n: take_origin(A, n, weights=weights, center=center) for n, A in views.items()}
+    padding = padded_rows(*views.values(), weights=weights)
+    options: Any = {"weights": weights, "center": center, "rows": padding and padding.rows}
+    taken = {name: take_origin(A, name, **options) for name, A in views.items()}
     ops = {name: to_data(A, name) for name, (A, _) in taken.items()}
     if others:
         check_same_rows(*(op.shape for op in ops.values()))
     dtype = working_dtype(*(op.dtype for op in ops.values()))
     cast_ops = [cast(op, dtype, name) for name, op in ops.items()] if others else [ops["X"]]
     origins = [origin_or_zero(taken[name][1], op.shape, dtype) for name, op in ops.items()]
-    weights, count = as_sample_weights(weights, cast_ops[0].shape, dtype)
+    weights, count = as_sample_weights(weights, cast_ops[0].shape, dtype, padding)
     names, inputs = [column_names(A) for A in views.values()], ops | {"weights": weights}
-    return Samples(Rows(cast_ops, origins, weights), cast_ops, names, count, inputs)
+    outlines = [_Unpadded(op, padding.count) if padding else op for op in cast_ops]
+    data = Rows(cast_ops, origins, weights, as_leading(padding))
+    return Samples(data, outlines, names, count, inputs)
+
+
+class _Unpadded(Outline):
+    """The outline of padded data as it was given."""
+
+    def __init__(self, op: Operator, count: int) -> None:
+        super().__init__((count, op.shape[1]), op.dtype)
+        self._entries = op.num_entries or 0
+
+    @property
+    def num_entries(self) -> int:
+        return min(self._entries, super().num_entries)
 
 
 def as_sample_weights(
-    weights: Weights, shape: tuple[int, ...], dtype: DTypeLike
+    weights: Weights, shape: tuple[int, ...], dtype: DTypeLike, padding: Padding | None
 ) -> tuple[Array | None, int]:
     """The weights and the most rows that have any, which must be enough for a covariance."""
-    count = shape[0]
-    weights = as_weights(weights, (count,), dtype)
+    count = padding.count if padding else shape[0]
+    weights = None if weights is None else as_weights(weights, shape[:1], dtype, padding)
     if count < 2:
-        raise ValueError(f"a covariance needs at least 2 rows, got shape {shape}")
+        raise ValueError(f"a covariance needs at least 2 rows, got shape {(count, *shape[1:])}")
     if weights is not None and not is_traced(weights):
         count = count_where(weights, operator.ne)
     if count < 2:

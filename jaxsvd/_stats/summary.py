@@ -29,6 +29,7 @@ from jaxsvd._base.frames import Names, column_names, is_numbered, matching_order
 from jaxsvd._base.gram import gram, tall_products
 from jaxsvd._base.inputs import (
     Matrix,
+    Padding,
     Weights,
     as_matrix,
     as_weights,
@@ -36,9 +37,11 @@ from jaxsvd._base.inputs import (
     check_flag,
     check_matrix_shape,
     check_same_rows,
+    host_shape,
     is_host_dense,
     is_on_host,
     is_sparse,
+    padded_rows,
     to_numpy,
     with_row_slices,
     working_dtype,
@@ -59,7 +62,15 @@ from jaxsvd._base.precision import (
 )
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static
-from jaxsvd._operators.centering import ColumnMoments, column_moments, reach, screen_rows, to_shares
+from jaxsvd._operators.centering import (
+    ColumnMoments,
+    Leading,
+    as_leading,
+    column_moments,
+    reach,
+    screen_rows,
+    to_shares,
+)
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.dense_limit import check_dense
 from jaxsvd._operators.protocol import Operator
@@ -179,7 +190,10 @@ def _assemble(
     dof: Array,
     widths: tuple[int, ...],
 ) -> Summary:
-    moved = rounded(mean) + times(_mean_shift(drift, total), _drift_scales(root, mean))
+    def shift(parts: tuple[Array, ...]) -> Array:
+        return times(_mean_shift(*parts[:2]), _drift_scales(*parts[2:]))
+
+    moved = rounded(mean) + derivative_only(shift, (drift, total, root, mean))
     public = jnp.where(total == 0, 0, moved)
     return Summary(public, count, total, mean, root, drift, rounding, dof, widths, ())
 
@@ -195,9 +209,12 @@ def _scatter_drift(s: Summary) -> tuple[Array, Array]:
 
 @program()
 def _covariance(s: Summary) -> Array:
-    (drift, growth), scales = _scatter_drift(s), _drift_scales(s._root, s._mean)
-    scatter = gram(s._root) + times(times(drift, scales), scales[:, None])
-    return times(scatter, 1 / (s._dof * growth))
+    def drift(s: Summary) -> Array:
+        scales = _drift_scales(s._root, s._mean)
+        return times(times(_scatter_drift(s)[0], scales), scales[:, None])
+
+    scatter = gram(s._root) + derivative_only(drift, s)
+    return times(scatter, 1 / (s._dof * (1 + derivative_only(lambda s: _scatter_drift(s)[1], s))))
 
 
 def summary_moments(s: Summary, center: bool) -> list[Moments]:
@@ -225,7 +242,7 @@ def summary_moments(s: Summary, center: bool) -> list[Moments]:
 
 
 def _triangular_root(
-    X: Array, columns: ColumnMoments, factors: Array, max_inflation: float
+    X: Array, columns: ColumnMoments, factors: Array | None, max_inflation: float
 ) -> Array:
     """The square R of ``Q R = (X - mean) * factors[:, None]``, for rows of any rank.
 
@@ -238,7 +255,7 @@ def _triangular_root(
         return block - columns.mean[None] - columns.residue[None]
 
     def by_qr() -> Array:
-        A = times(centered(X), factors[:, None])
+        A = centered(X) if factors is None else times(centered(X), factors[:, None])
         if n <= d:
             return jnp.pad(A, ((0, d - n), (0, 0)))
         return inner(orthonormalize(times(A, 1 / scales)), A)
@@ -288,22 +305,30 @@ def _bordered_scatter_jvp(primals: tuple[_Rows], tangents: tuple[_Rows]) -> tupl
 
 
 @program()
-def _of_batch(views: list[Array], origins: list[Origin], weights: Array | None) -> Summary:
+def _of_batch(
+    views: list[Array], origins: list[Origin], weights: Array | None, padding: Leading | None
+) -> Summary:
     dtype = origins[0].terms.dtype
     origin = Origin(*(jnp.concatenate(parts, axis=-1) for parts in zip(*origins, strict=True)))
     joined = Dense(jnp.concatenate([X.astype(dtype) for X in views], axis=1))
-    (op,), screened = screen_rows([joined], weights)
-    X = op.todense()
-    given = jnp.ones(len(X), real_dtype(dtype)) if screened is None else screened
-    shares, total = to_shares(given), given.sum()
-
-    still, roots = lax.stop_gradient((X, safe_sqrt(shares)))
-    columns = column_moments(Dense(still), None if weights is None else roots**2, True)
-    root, mean = _triangular_root(still, columns, roots, MAX_INFLATION), mean_terms(columns, origin)
+    (op,), given = screen_rows([joined], weights, padding)
+    X, real = op.todense(), real_dtype(dtype)
+    still = lax.stop_gradient(X)
+    if given is None:
+        total = count = jnp.asarray(len(X) if padding is None else padding.length, real)
+        given = jnp.ones(len(X), real) if padding is None else padding.mask(len(X)).astype(real)
+        columns, dof = column_moments(Dense(still), padding, True), (count - 1) / count
+        root = _triangular_root(still, columns, padding and given, MAX_INFLATION)
+        root = times(root, 1 / jnp.sqrt(count))
+    else:
+        shares, total, count = to_shares(given), given.sum(), jnp.count_nonzero(given).astype(real)
+        roots = lax.stop_gradient(safe_sqrt(shares))
+        columns = column_moments(Dense(still), roots**2, True)
+        dof = degrees_of_freedom(jnp.where(total == 0, given, shares))
+        root = _triangular_root(still, columns, roots, MAX_INFLATION)
+    mean = mean_terms(columns, origin)
     parts = X, given / magnitude(total), columns, _drift_scales(root, mean)
     drift = derivative_only(_bordered_scatter, parts)
-    count = jnp.count_nonzero(given).astype(shares.dtype)
-    dof = degrees_of_freedom(jnp.where(total == 0, given, shares))
     rounding, widths = _root_rounding(root) + origin.rounding, tuple(X.shape[1] for X in views)
     return _assemble(mean, count, total, root, drift, rounding, dof, widths)
 
@@ -335,10 +360,9 @@ def _merge(first: Summary, second: Summary) -> Summary:
 
     parts = (A._root, a), (B._root, b), (gap[None], a * b)
     stack = jnp.concatenate([times(R, jnp.sqrt(w)) for R, w in parts])
-    zeros, ones = jnp.zeros_like(gap), jnp.ones(len(stack), a.dtype)
-    lengths = column_norms(stack)
+    zeros, lengths = jnp.zeros_like(gap), column_norms(stack)
     columns = ColumnMoments(zeros, zeros, (lengths != 0).astype(a.dtype), lengths)
-    root = _triangular_root(*lax.stop_gradient((stack, columns, ones)), _MERGE_INFLATION)
+    root = _triangular_root(*lax.stop_gradient((stack, columns)), None, _MERGE_INFLATION)
     roundings = jnp.stack([_root_rounding(root), A._rounding * a**0.5, B._rounding * b**0.5])
     inverse_scales, inverse_total = 1 / _drift_scales(root, mean), reciprocal(total)
 
@@ -377,12 +401,17 @@ def _sliceable(X: Matrix, name: str) -> Any:
     return X
 
 
-def _read(X: Any, rows: slice, name: str, weights: Matrix) -> tuple[Array, Origin | None]:
+def _read(X: Any, rows: slice) -> Matrix:
     batch = getattr(X, "iloc", X)[rows]
-    batch, origin = take_origin(
-        batch.todense() if is_sparse(batch) else batch, name, weights=weights
-    )
-    return as_matrix(batch, name), origin
+    return batch.todense() if is_sparse(batch) else batch
+
+
+def _padding(batch: list[Matrix], weights: Matrix) -> Padding | None:
+    """No more rows than columns are their own root, and padding must not end that."""
+    padding, d = padded_rows(*batch, weights=weights), sum(host_shape(A)[-1] for A in batch)
+    if padding is None or padding.count > d:
+        return padding
+    return padding._replace(rows=min(padding.rows, d))
 
 
 def _rows_of(weights: Array | None, rows: slice) -> Matrix:
@@ -471,15 +500,22 @@ def summarize(
     for index, start in enumerate(_starts(n, size, progress), 1):
         rows = slice(start, min(start + size, n))
         part = _rows_of(weights, rows)
-        batch = [_read(A, rows, name, part) for name, A in views.items()]
-        dtype = working_dtype(*(A.dtype for A, _ in batch))
+        batch = [_read(A, rows) for A in views.values()]
+        # Only the last batch has a length that changes with the number of rows.
+        padding = _padding(batch, part) if rows.stop == n and (index == 1 or n % size) else None
+        options: Any = {"weights": part, "rows": padding and padding.rows}
+        taken = [take_origin(A, name, **options) for name, A in zip(views, batch, strict=True)]
+        batch = [as_matrix(A, name) for name, (A, _) in zip(views, taken, strict=True)]
+        dtype = working_dtype(*(A.dtype for A in batch))
         if start == 0 and weights is not None:
             weights = as_weights(weights, (n,), dtype)
             part = _rows_of(weights, rows)
-        origins = [origin_or_zero(origin, A.shape, dtype) for A, origin in batch]
+        if padding and part is not None:
+            part = as_weights(part, (padding.rows,), dtype, padding)
+        origins = [origin_or_zero(origin, host_shape(A), dtype) for A, origin in taken]
         # Waiting for the last batch keeps the reader from running ahead and filling memory.
         jax.block_until_ready(pending[-1:])
-        pending.append(_of_batch([A for A, _ in batch], origins, part))
+        pending.append(_of_batch(batch, origins, part, as_leading(padding)))
         while len(pending) > index.bit_count():
             pending.append(_merge(pending.pop(), pending.pop()))
     names = tuple(map(column_names, views.values()))

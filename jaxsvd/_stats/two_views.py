@@ -13,13 +13,15 @@ from jaxsvd._base.inputs import (
     check_count,
     check_matrix_shape,
     check_same_rows,
+    host_shape,
+    padded_rows,
     working_dtype,
 )
 from jaxsvd._base.origins import Origin, refined, rounded
 from jaxsvd._base.precision import adjoint, column_dots, nan_unless, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static
-from jaxsvd._operators.centering import screen_rows
+from jaxsvd._operators.centering import Leading, as_leading, screen_rows
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.dense_limit import check_dense
 from jaxsvd._operators.protocol import Operator
@@ -54,11 +56,11 @@ class TwoViewFit:
 
     @property
     def _x_map(self) -> AffineMap:
-        return AffineMap(refined(self.x_mean, self._x_mean), adjoint(self.x_components))
+        return _projection(self.x_mean, self._x_mean, self.x_components)
 
     @property
     def _y_map(self) -> AffineMap:
-        return AffineMap(refined(self.y_mean, self._y_mean), adjoint(self.y_components))
+        return _projection(self.y_mean, self._y_mean, self.y_components)
 
     @entry_point
     def transform_x(self, X: Matrix) -> Array:
@@ -77,14 +79,21 @@ class TwoViewFit:
         For complex data it is the real part.
         """
         maps = self._x_map, self._y_map
-        X, x_origin = maps[0].checked(X, "X", self._x_names, weights)
-        Y, y_origin = maps[1].checked(Y, "Y", self._y_names, weights)
+        fitting = [host_shape(A)[1:] for A in (X, Y)] == [self.x_mean.shape, self.y_mean.shape]
+        padding = padded_rows(X, Y, weights=weights) if fitting else None
+        X, x_origin = maps[0].checked(X, "X", self._x_names, weights, padding)
+        Y, y_origin = maps[1].checked(Y, "Y", self._y_names, weights, padding)
         check_matrix_shape(X.shape, "X")
         check_matrix_shape(Y.shape, "Y")
         check_same_rows(X.shape, Y.shape)
         dtype = working_dtype(X.dtype, Y.dtype, self.x_components.dtype)
-        weights, _ = as_sample_weights(weights, X.shape, dtype)
-        return _pearson(maps, (X, Y), (x_origin, y_origin), weights)
+        weights, _ = as_sample_weights(weights, X.shape, dtype, padding)
+        return _pearson(maps, (X, Y), (x_origin, y_origin), weights, as_leading(padding))
+
+
+@program()
+def _projection(mean: Array, terms: Array, components: Array) -> AffineMap:
+    return AffineMap(refined(mean, terms), adjoint(components))
 
 
 @program()
@@ -93,18 +102,20 @@ def _pearson(
     views: tuple[Array | Operator, Array | Operator],
     origins: tuple[Origin, Origin],
     weights: Array | None,
+    padding: Leading | None,
 ) -> Array:
     dtype = working_dtype(*(origin.terms.dtype for origin in origins))
     ops = [A if isinstance(A, Operator) else Dense(A.astype(dtype)) for A in views]
-    ops, weights = screen_rows(ops, weights)
+    ops, weights = screen_rows(ops, weights, padding)
+    shares = padding if weights is None else weights
     variates = [
-        Dense(affine.of_offsets(op, origin, weights).astype(dtype))
+        Dense(affine.of_offsets(op, origin, shares).astype(dtype))
         for affine, op, origin in zip(maps, ops, origins, strict=True)
     ]
     ops, weights = screen_rows(variates, weights)
-    x, y = (moments(op, weights, True) for op in ops)
+    x, y = (moments(op, padding if weights is None else weights, True) for op in ops)
     A, B = (times(view.centered.todense(), inverse_sizes(view.std)) for view in (x, y))
-    return column_dots(A, B if x.shares is None else times(B, x.shares[:, None])).real / x.dof
+    return column_dots(A, B if x.weights is None else times(B, x.weights[:, None])).real / x.dof
 
 
 def as_views(X: Matrix, Y: Matrix, k: int | None, weights: Weights) -> tuple[Samples, int]:

@@ -31,9 +31,13 @@ from jaxsvd._base.precision import (
     reciprocal,
     times,
 )
+from jaxsvd._base.rare import rarely
 from jaxsvd._solvers.triangular import MAX_INFLATION, Factors, reveal_rank, with_stand_ins
 from jaxsvd._stats.covariance import covariances
 from jaxsvd._stats.moments import Moments, inverse_sizes
+
+# Data that needs the second tier often needs the third, so one more compilation brings them all.
+_RARE = "ill-conditioned covariance"
 
 
 class Problem(NamedTuple):
@@ -79,7 +83,8 @@ class Whitener(NamedTuple):
             harmless = sizes * column_norms(overlap(~live)[1].T) <= limit
             return W - matmul(*overlap(~live & harmless))
 
-        return replace_if((~live & (self.spread > 0)).any(), shortest, W), F
+        dependent = rarely((~live & (self.spread > 0)).any(), _RARE)
+        return replace_if(dependent, shortest, W), F
 
 
 class Whitened(NamedTuple):
@@ -193,7 +198,8 @@ def _solve(
         return [factors for factors, _ in refined], _cross([E for _, E in refined], left)
 
     quickly = first, _cross([factors.W for factors in first], blocks)
-    factors, cross = replace_if(finite & ~jnp.stack(trusted).all(), carefully, quickly)
+    doubted = rarely(finite & ~jnp.stack(trusted).all(), _RARE)
+    factors, cross = replace_if(doubted, carefully, quickly)
     return factors, None if cross is None else jnp.where(finite, cross, 0)
 
 

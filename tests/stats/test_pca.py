@@ -2,13 +2,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.experimental.sparse import BCOO
 from sklearn.decomposition import PCA
 
 import jaxsvd
-from tests.matrices import FORMATS, assert_close, check_derivatives, gaussian, h1, h2, seeds
+from tests.matrices import FORMATS, assert_close, check_derivatives, gaussian, h1, h2, seeds, wide
 
 
 def held_as(form, X):
@@ -155,3 +156,19 @@ def test_a_constant_column_in_weighted_sparse_data():
         for w in np.random.default_rng(0).random((40, 200), np.float32) + 0.1:
             w[0] *= first
             assert np.abs(fit(op, w)[:, 3]).max() < 1e-4
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("mean", [70, 1e4])
+def test_nearly_full_sparse_columns_meet_the_tolerance(mean, weighted):
+    n, d, k = 16_001, 60, 3
+    X = gaussian((n, d), 0, np.float32) * np.float32(np.linspace(1, 0.5, d)) + np.float32(mean)
+    # The gaps come first, last, in a row, and anywhere.
+    X[np.r_[0, n - 1, 7, 8, 61 * np.arange(3, d)], np.r_[0, 1, 2, 2, 3:d]] = 0
+    weights = np.float32(np.arange(n) % 5) if weighted else np.ones(n)
+    fit = jaxsvd.pca(scipy.sparse.csr_array(X), k, weights=weights if weighted else None)
+    roots, S, V = np.sqrt(wide(weights))[:, None], wide(fit.singular_values), wide(fit.components).T
+    A, U = (wide(X) - np.average(wide(X), 0, weights)) * roots, wide(fit.scores) * roots / S
+    residuals = np.maximum(*(np.linalg.norm(R, axis=0) for R in (A @ V - U * S, A.T @ U - V * S)))
+    eps = np.finfo(np.float32).eps
+    assert fit.converged and (residuals <= eps ** (2 / 3) * S + 10 * eps * S[0]).all()
