@@ -138,7 +138,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 class Padding(NamedTuple):
     """How many rows some host data has, and how many it is given."""
 
-    count: int
+    count: int  # type: ignore[assignment]
     rows: int
 
 

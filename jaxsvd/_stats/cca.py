@@ -25,11 +25,11 @@ from jaxsvd._base.routes import tuning
 from jaxsvd._base.stacks import real_dot
 from jaxsvd._decompose.polar import truncated_polar
 from jaxsvd._decompose.polar_dense import dense_polar
-from jaxsvd._decompose.svd import truncated_svd
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.dense_limit import check_dense
 from jaxsvd._operators.protocol import Operator
 from jaxsvd._solvers.partial_spectrum import Settings, as_settings
+from jaxsvd._stats.cross_svd import cross_svd
 from jaxsvd._stats.moments import Moments, inverse_sizes
 from jaxsvd._stats.row_space import RowSpace, row_space
 from jaxsvd._stats.samples import Data, Samples, moments_of
@@ -104,8 +104,8 @@ def _directions(side: _Side, U: Array, k: int) -> Array:
 @program("k")
 def _cca(data: Data, k: int, ridge: Array, settings: Settings) -> CCAResult:
     (x, y), cross, valid = _whiten_both(data, ridge)
-    fit = truncated_svd(Dense(cross), min(k, *cross.shape), settings)
-    A, B = _directions(x, fit.U, k), _directions(y, adjoint(fit.Vh), k)
+    fit = cross_svd(Dense(cross), min(k, *cross.shape), settings)
+    A, B = _directions(x, fit.U, k), _directions(y, fit.V, k)
     # Rounding must not carry a correlation past 1, where its Fisher transform is NaN.
     S = fit.S - lax.stop_gradient(jnp.maximum(fit.S - 1, 0))
     correlations = nan_unless(valid, jnp.pad(S, (0, k - len(S))))

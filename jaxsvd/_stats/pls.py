@@ -9,16 +9,16 @@ from jax import Array, lax
 
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, Weights, check_flag
-from jaxsvd._base.precision import adjoint, magnitude, reciprocal, times
+from jaxsvd._base.precision import magnitude, reciprocal, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, warn_unless_converged
 from jaxsvd._base.routes import direct_is_cheaper, tuning
-from jaxsvd._decompose.svd import truncated_svd
 from jaxsvd._operators.centering import scale
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.protocol import Operator
 from jaxsvd._solvers.partial_spectrum import Settings, as_settings
 from jaxsvd._stats.covariance import covariances, is_dense
+from jaxsvd._stats.cross_svd import cross_svd
 from jaxsvd._stats.moments import Moments, inverse_sizes
 from jaxsvd._stats.samples import Data, moments_of
 from jaxsvd._stats.two_views import TwoViewFit, as_views, shared_fields, with_names
@@ -52,8 +52,8 @@ def _pls(data: Data, k: int, standardize: bool, settings: Settings) -> PLSResult
     views = moments_of(data, True)
     scales = [v.std if standardize else jnp.full_like(v.std, magnitude(v.std)) for v in views]
     factors = [inverse_sizes(s) for s in scales]
-    fit = truncated_svd(_cross_covariance(views, factors, k), k, settings)
-    A, S, B = fit.U, fit.S, adjoint(fit.Vh)
+    fit = cross_svd(_cross_covariance(views, factors, k), k, settings)
+    A, S, B = fit.U, fit.S, fit.V
     if standardize:
         A, B = times(A, factors[0][:, None]), times(B, factors[1][:, None])
     else:

@@ -83,12 +83,12 @@ class Whitener(NamedTuple):
             harmless = sizes * column_norms(overlap(~live)[1].T) <= limit
             return W - matmul(*overlap(~live & harmless))
 
-        dependent = rarely((~live & (self.spread > 0)).any(), _RARE)
+        dependent = rarely(live.any() & (~live & (self.spread > 0)).any(), _RARE)
         return replace_if(dependent, shortest, W), F
 
 
 class Whitened(NamedTuple):
-    """Zeros in place of the factors, unless the input is ``finite``."""
+    """Unless the input is ``finite``, the factors are zeros and ``cross`` is a stand-in."""
 
     whiteners: list[Whitener]
     cross: Array | None  # Wx^H Cxy Wy, for two views.
@@ -200,7 +200,10 @@ def _solve(
     quickly = first, _cross([factors.W for factors in first], blocks)
     doubted = rarely(finite & ~jnp.stack(trusted).all(), _RARE)
     factors, cross = replace_if(doubted, carefully, quickly)
-    return factors, None if cross is None else jnp.where(finite, cross, 0)
+    if cross is None:
+        return factors, None
+    # A stand-in of full rank takes none of the rare branches of what follows.
+    return factors, jnp.where(finite, cross, jnp.eye(len(cross), cross.shape[1], dtype=cross.dtype))
 
 
 def _refine(rough: tuple[Array, Array, Array], left: Array, c: _Columns) -> tuple[Factors, Array]:
