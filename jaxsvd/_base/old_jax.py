@@ -126,7 +126,9 @@ _opaque.multiple_results = True
 
 
 def _call_opaquely(f: Callable[..., T], *args: Any) -> T:
-    traced, shapes = jax.make_jaxpr(f, return_shape=True)(*args)
+    # A rule is traced under an empty mesh instead of none, and could reuse no jitted part of f.
+    with jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh()):
+        traced, shapes = jax.make_jaxpr(f, return_shape=True)(*args)
     outputs = _opaque.bind(*traced.consts, *jax.tree.leaves(args), jaxpr=traced.jaxpr)
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 

@@ -28,6 +28,7 @@ from jaxsvd._base.precision import (
     rescale,
     times,
 )
+from jaxsvd._base.programs import program
 from jaxsvd._base.rare import rarely
 from jaxsvd._operators.conversion import stored_part
 from jaxsvd._operators.protocol import Operator
@@ -58,10 +59,12 @@ class Core(NamedTuple):
     spectrum: Spectrum  # It starts with C's diagonal, before ties are separated. No derivative.
 
 
+@program("k", "which")
 def solve_core(op: Operator, k: int, which: str, settings: Settings) -> Core:
     """The k wanted triplets of a tall operator or, with U = V, pairs of a Hermitian one.
 
-    Non-finite input gives NaN. Not differentiable.
+    Non-finite input gives NaN. Not differentiable. Being jitted, it is traced only once for a
+    function and its derivative rule.
     """
     plan = plan_krylov(op, k, which, warm_width(settings))
     spectrum, noise = solve_spectrum(op, k, which, plan, settings)
