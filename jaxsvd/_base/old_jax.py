@@ -10,12 +10,14 @@
    rule, and assumes that the two agree. If they do not, a derivative has the wrong shape or, where
    the lengths are equal, the wrong axes. `custom_jvp` puts that axis first in both.
 5. From 0.12.2, asking for full precision makes a matrix times a vector seven times as slow on CPU,
-   and adds its terms one by one. A CPU has no lower precision, so `times_vector` does not ask.
+   and adds its terms one by one. A CPU has no lower precision, so `times_vector` does not ask,
+   nor does a user's program after `with_quick_vector_products`.
 6. Version 0.10 has two code generators for the CPU, and the default one takes twice as long. Only
    an outermost ``jit`` can choose, so the programs of eager calls take the other one.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -23,7 +25,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jax.extend.core import Jaxpr, Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxsvd._base.control import as_one_stack
@@ -229,3 +231,28 @@ def times_vector(A: Array, x: Array) -> Array:
         return precise(A, x)
     plain = functools.partial(jnp.matmul, precision=lax.Precision.DEFAULT)
     return lax.platform_dependent(A, x, cpu=plain, default=precise)
+
+
+def with_quick_vector_products(jaxpr: Jaxpr) -> Jaxpr:
+    """The same program, whose own products of a matrix and a vector are as in `times_vector`."""
+
+    def is_slow(eqn: JaxprEqn) -> bool:
+        if eqn.primitive is not lax.dot_general_p:
+            return False
+        (summed, _), _ = eqn.params["dimension_numbers"]
+        left, right = (v.aval for v in eqn.invars)
+        terms = math.prod(left.shape[axis] for axis in summed)  # type: ignore[attr-defined]
+        sizes = left.size, right.size  # type: ignore[attr-defined]
+        is_known = not any(map(jax.export.is_symbolic_dim, sizes))
+        return is_known and terms in sizes and max(sizes) >= _SLOW_ENTRIES
+
+    def quick(eqn: JaxprEqn) -> JaxprEqn:
+        given = functools.partial(eqn.primitive.bind, **eqn.params)
+        plain = functools.partial(given, precision=None)
+        either = jax.jit(functools.partial(lax.platform_dependent, cpu=plain, default=given))
+        (call,) = jax.make_jaxpr(either)(*(v.aval for v in eqn.invars)).jaxpr.eqns
+        return call.replace(invars=eqn.invars, outvars=eqn.outvars)
+
+    if IS_OLD:
+        return jaxpr
+    return jaxpr.replace(eqns=[quick(eqn) if is_slow(eqn) else eqn for eqn in jaxpr.eqns])

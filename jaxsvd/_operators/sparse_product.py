@@ -71,13 +71,15 @@ def multiply(values: Array, layout: Layout, X: Array, *, cpu: bool) -> Array:
     if X.shape[1] == 0:
         return jnp.zeros_like(X, shape=(layout.levels[-1].pointers.size - 1, 0))
     # On CPU a panel is one vector register wide, which also keeps the partial sums in cache.
-    # One vector is not padded: it takes half the time of eight.
+    # Up to 24 columns are one panel, at half the time of two. One vector is not padded: it takes
+    # half the time of eight.
     # Elsewhere a panel only bounds the gathered rows that are held at once.
-    width = (8 if X.shape[1] <= 8 else 16) if cpu and X.shape[1] > 1 else min(X.shape[1], 128)
+    count = X.shape[1]
+    width = (count + -count % 8 if count <= 24 else 16) if cpu and count > 1 else min(count, 128)
     panel = functools.partial(_panel_on_cpu if cpu else _panel_on_accelerator, values, layout)
     panels = as_panels(X, width)
     Y = panel(panels[0])[None] if len(panels) == 1 else lax.map(panel, panels)
-    return Y.swapaxes(0, 1).reshape(Y.shape[1], -1)[:, : X.shape[1]]
+    return Y.swapaxes(0, 1).reshape(Y.shape[1], -1)[:, :count]
 
 
 # Operands: X, the values of A, the values of A^T, then the leaves of the two layouts.

@@ -24,6 +24,7 @@ from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
 from jaxsvd._base.inputs import AnyArray, aligned_empty
+from jaxsvd._base.old_jax import with_quick_vector_products
 from jaxsvd._base.results import pytree, static
 from jaxsvd._operators.dataflow import Atom
 
@@ -49,6 +50,11 @@ class Trace:
     @functools.cached_property
     def _hash(self) -> int:
         return hash(self.text)
+
+    @functools.cached_property
+    def runnable(self) -> Jaxpr:
+        """The program as it is evaluated."""
+        return with_quick_vector_products(self.jaxpr)
 
     def __hash__(self) -> int:
         return self._hash
@@ -87,7 +93,8 @@ class Program:
 
     def __call__(self, x: list[Array]) -> list[Array]:
         scalars = (v[i] for v in self.scalars for i in range(len(v)))
-        return jax.core.eval_jaxpr(self.trace.jaxpr, (), *x, *self.args, *self.closure, *scalars)
+        inputs = *x, *self.args, *self.closure, *scalars
+        return jax.core.eval_jaxpr(self.trace.runnable, (), *inputs)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Program":
         return jax.tree.map(copy.deepcopy, self)

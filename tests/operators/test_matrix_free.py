@@ -11,6 +11,7 @@ from jax import lax
 import jaxsvd
 from jaxsvd._base import routes
 from tests.matrices import assert_close, check_derivatives, gaussian, no_compilation, seeds
+from tests.test_accelerators import assert_precise, lowered
 
 
 def multiply(x, A):
@@ -463,3 +464,26 @@ def test_the_memory_of_a_hessian_product_does_not_grow_with_columns_or_batches()
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert planned(16, 16) <= 1.1 * planned(2, 2)
+
+
+def test_the_top_eigenvalue_of_a_large_hessian_plans_a_few_copies_of_the_parameters():
+    def loss(layers, x):
+        for W in layers:
+            x = jnp.tanh(x @ W)
+        return jnp.mean(x**2)
+
+    def top(layers, batches):
+        return jaxsvd.eigsh(jaxsvd.hessian_operator(loss, layers, batches=batches), 1)
+
+    W, batches = (jax.ShapeDtypeStruct(s, np.float32) for s in ((2000, 2000), (8, 64, 2000)))
+    plan = jax.jit(top).lower([W] * 5, batches).compile().memory_analysis()
+    assert plan.temp_size_in_bytes + plan.output_size_in_bytes <= 25 * (5 * 4 * W.size)
+
+
+def test_a_large_product_with_one_vector_keeps_full_precision_on_an_accelerator(as_if_on_gpu):
+    def product(A, x):
+        return jaxsvd.hessian_operator(lambda w: jnp.sum((A @ w) ** 4), x) @ x
+
+    A, x = gaussian((90, 70)), gaussian(70, 1)
+    assert_precise(lowered(product, A, x))
+    assert_close(product(A, x), 12 * A.T @ (A @ x) ** 3, 1e-12)
