@@ -90,7 +90,8 @@ __all__ = [
 ]
 
 
-# Pickles and error messages then name the public class, wherever it is defined.
+# Pickles, exports and error messages then name the public class, wherever it is defined.
 for _member in map(globals().get, __all__):
     if isinstance(_member, type):
         _member.__module__ = __name__
+        _stored.exported.register(_member)

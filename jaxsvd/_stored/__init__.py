@@ -1,5 +1,5 @@
 """What pickles hold, now and in earlier releases. Importing this registers both."""
 
-from jaxsvd._stored import current, format1
+from jaxsvd._stored import current, exported, format1
 
-__all__ = ["current", "format1"]
+__all__ = ["current", "exported", "format1"]
