@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
 from jaxsvd._base import lapack
 from jaxsvd._base.control import cond, scan, update_if
@@ -17,6 +18,7 @@ from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, as_key, check_choice, check_count
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import (
+    abs2,
     adjoint,
     column_norms,
     finite_or_zero,
@@ -26,6 +28,7 @@ from jaxsvd._base.precision import (
     times,
 )
 from jaxsvd._base.programs import program
+from jaxsvd._base.random_blocks import as_seed, random_block
 from jaxsvd._base.results import Unpacks, pytree
 from jaxsvd._decompose.sketch import KINDS, sketch_rows
 from jaxsvd._decompose.svd import truncated_svd
@@ -38,7 +41,7 @@ from jaxsvd._solvers.partial_spectrum import as_settings
 from jaxsvd._solvers.qr import orthonormalize, qr_motion
 from jaxsvd._solvers.semidefinite import Linear
 from jaxsvd._solvers.subspace import directional
-from jaxsvd._solvers.ties import MAX_MOVE
+from jaxsvd._solvers.ties import MAX_MOVE, phases
 
 
 @pytree
@@ -92,13 +95,16 @@ def _large_columns_first(sample: tuple[Array, Array]) -> tuple[Array, Array]:
     return matmul(X, G), matmul(Y, G)
 
 
-@functools.partial(custom_jvp, nondiff_argnums=(2, 3))
-def _power_steps(op: Operator, start: Array, k: int, count: int) -> _Steps:
-    """The last Q and Z, and every step, for the sake of k triplets. The start is held constant."""
+@functools.partial(custom_jvp, nondiff_argnums=(2, 3, 4))
+def _power_steps(op: Operator, start: Array, k: int, count: int, warm: bool) -> _Steps:
+    """The last Q and Z, and every step, for the sake of k triplets.
+
+    A random start is held constant. A ``warm`` one has its large columns first already.
+    """
 
     def step(last: tuple[Array, Array], first: Array) -> tuple[tuple[Array, Array], _Step]:
         X = cond(first, lambda Z: Z, orthonormalize, last[1])
-        X, Y = update_if(first, _large_columns_first, (X, op.matmat(X)))
+        X, Y = update_if(False if warm else first, _large_columns_first, (X, op.matmat(X)))
         Q = orthonormalize(Y)
         Z = op.rmatmat(Q)
         return (Q, Z), _Step(X, Y, Q, Z)
@@ -110,11 +116,15 @@ def _power_steps(op: Operator, start: Array, k: int, count: int) -> _Steps:
 
 @functools.partial(_power_steps.defjvp, symbolic_zeros=True)
 def _power_steps_jvp(
-    k: int, count: int, primals: tuple[Operator, Array], tangents: tuple[Operator, Array]
+    k: int,
+    count: int,
+    warm: bool,
+    primals: tuple[Operator, Array],
+    tangents: tuple[Operator, Array],
 ) -> tuple[_Steps, _Steps]:
     """A's motion meets all steps at once, so a gradient is written twice, not twice a step."""
     op, start = primals
-    _, _, steps = result = _power_steps(op, start, k, count)
+    _, _, steps = result = _power_steps(op, start, k, count, warm)
 
     def products(op: Operator) -> tuple[Array, Array]:
         return jax.vmap(op.matmat)(steps.X), jax.vmap(op.rmatmat)(steps.Q)
@@ -132,18 +142,41 @@ def _power_steps_jvp(
     # The last step has no next X, and zeros in its place give zeros.
     right = motion(jnp.pad(steps.X[1:], ((0, 1), (0, 0), (0, 0))), steps.Z)
     parts = directional(products, op, tangents[0]), left, right
-    _, moved = scan(step, jnp.zeros_like(start), parts)
+    still = not warm or isinstance(tangents[1], SymbolicZero)
+    _, moved = scan(step, jnp.zeros_like(start) if still else tangents[1], parts)
     return result, (moved.Q[-1], moved.Z[-1], moved)
+
+
+def _warm_start(init: Array, key: Array, size: int) -> Array:
+    """The earlier vectors, and then random ones, which also stand in for any that are 0 or NaN."""
+    init = init[:, :size]
+    fresh = random_block(as_seed(key), (len(init), size), init.dtype)
+    init = jnp.pad(init, ((0, 0), (0, size - init.shape[1])))
+    squares = abs2(lax.stop_gradient(init)).sum(axis=0, keepdims=True)
+    return jnp.where((squares > 0) & jnp.isfinite(squares), init, fresh)
+
+
+def _following(init: Array, Vh: Array) -> Array:
+    """Unit factors that give each row of Vh a positive overlap with its earlier vector, if any."""
+    init = init[:, : len(Vh)]
+    init = jnp.pad(jnp.where(jnp.isfinite(init), init, 0), ((0, 0), (0, len(Vh) - init.shape[1])))
+    return phases(jnp.sum(Vh.T * init, axis=0, keepdims=True))
 
 
 @program("k", "size", "num_iters", "kind")
 def _randomized_svd(
-    op: Operator, k: int, key: Array, size: int, num_iters: int, kind: str
+    op: Operator, k: int, key: Array, init: Array | None, size: int, num_iters: int, kind: str
 ) -> RandomizedSVDResult:
-    X = sketch_rows(key, kind, size, op.shape[1], 0, size).astype(op.dtype)
-    Q, Z, _ = _power_steps(op, X, k, num_iters + 1)
+    if init is None:
+        X = sketch_rows(key, kind, size, op.shape[1], 0, size).astype(op.dtype)
+    else:
+        X = _warm_start(init, key, size)
+    Q, Z, _ = _power_steps(op, X, k, num_iters + 1, init is not None)
     B = Dense(Z).H
     U, S, Vh = truncated_svd(B, k, as_settings(B), MAX_MOVE)
+    if init is not None:
+        phase = _following(init, Vh)
+        U, Vh = times(U, phase.conj()), times(Vh, phase[:, None])
     U = matmul(Q, U)
     residuals = column_norms(lax.stop_gradient(op.matmat(adjoint(Vh)) - times(U, S)))
     return RandomizedSVDResult(U, S, Vh, residuals)
@@ -155,8 +188,9 @@ def randomized_svd(
     k: int,
     *,
     key: Array,
-    oversample: int = 10,
-    num_iters: int = 4,
+    init: RandomizedSVDResult | Matrix | None = None,
+    oversample: int | None = None,
+    num_iters: int | None = None,
     sketch: str = "gaussian",
 ) -> RandomizedSVDResult:
     """An approximate truncated SVD at a fixed cost, after Halko, Martinsson and Tropp.
@@ -169,9 +203,12 @@ def randomized_svd(
         A: A dense or sparse matrix or an operator, (n, d).
         k: How many triplets, from 1 to ``min(n, d)``.
         key: The random key.
-        oversample: Vectors beyond k in the sample.
-        num_iters: Power iterations.
-        sketch: The kind of test matrix, as in `sketch`.
+        init: An earlier result or a (d, j) array of right vectors to start from, which tracks the
+            subspace of a moving matrix. Each new vector takes the sign that agrees with its
+            earlier one. Columns that are zero or not finite are replaced by random ones.
+        oversample: Vectors beyond k in the sample: 10 by default, and 0 with ``init``.
+        num_iters: Power iterations: 4 by default, and 0 with ``init``, which is itself one step.
+        sketch: The kind of test matrix without ``init``, as in `sketch`.
 
     Example:
         >>> import jax, jaxsvd, jax.numpy as jnp
@@ -181,9 +218,14 @@ def randomized_svd(
     """
     op = to_operator(A, "A")
     k = check_rank(k, op)
+    init = as_settings(op, init=adjoint(init.Vh) if hasattr(init, "Vh") else init).init
+    if oversample is None:
+        oversample = 10 if init is None else 0
+    if num_iters is None:
+        num_iters = 4 if init is None else 0
     size = min(k + check_count(oversample, "oversample", low=0), *op.shape)
     check_dense((max(op.shape), size), f"oversample={oversample}", "pass a smaller one", op)
     num_iters = check_count(num_iters, "num_iters", low=0)
     return _randomized_svd(
-        op, k, as_key(key), size, num_iters, check_choice(sketch, "sketch", KINDS)
+        op, k, as_key(key), init, size, num_iters, check_choice(sketch, "sketch", KINDS)
     )
