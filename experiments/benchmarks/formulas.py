@@ -82,6 +82,12 @@ def top_by_subspace(xp, A, k, steps=4):
     return Q @ U, S, Vh
 
 
+def top_by_warm_step(xp, A, V):
+    Q = xp.linalg.qr(A @ V)[0]
+    U, S, Vh = top_by_svd(xp, Q.T @ A, V.shape[1])
+    return Q @ U, S, Vh
+
+
 def top_exactly(xp, A, k):
     """The reference. In float64 the Gram matrix holds a value 1e-4 of the largest to 1e-8."""
     if isinstance(A, np.ndarray):

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxsvd._base import lapack
-from jaxsvd._base.control import cond, scan, update_if
+from jaxsvd._base.control import scan, update_if
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, as_key, check_choice, check_count
 from jaxsvd._base.old_jax import custom_jvp
@@ -25,6 +25,8 @@ from jaxsvd._base.precision import (
     inner,
     magnitude,
     matmul,
+    nan_unless,
+    rescale,
     times,
 )
 from jaxsvd._base.programs import program
@@ -41,7 +43,7 @@ from jaxsvd._solvers.partial_spectrum import as_settings
 from jaxsvd._solvers.qr import orthonormalize, qr_motion
 from jaxsvd._solvers.semidefinite import Linear
 from jaxsvd._solvers.subspace import directional
-from jaxsvd._solvers.ties import MAX_MOVE, phases
+from jaxsvd._solvers.ties import MAX_MOVE, Triplets, phases
 
 
 @pytree
@@ -69,7 +71,15 @@ class _Step(NamedTuple):
     Z: Array  # A^H Q.
 
 
-_Steps = tuple[Array, Array, _Step]
+class _Sample(NamedTuple):
+    """The approximation ``Q Z^H``."""
+
+    Q: Array
+    Z: Array
+    basis: Array  # Orthonormal columns that span Z. It has no derivative.
+
+
+_Steps = tuple[_Sample, _Step]
 
 
 def _negligible(count: int, rounding: float) -> float:
@@ -97,21 +107,20 @@ def _large_columns_first(sample: tuple[Array, Array]) -> tuple[Array, Array]:
 
 @functools.partial(custom_jvp, nondiff_argnums=(2, 3, 4))
 def _power_steps(op: Operator, start: Array, k: int, count: int, warm: bool) -> _Steps:
-    """The last Q and Z, and every step, for the sake of k triplets.
+    """The last sample, and every step, for the sake of k triplets.
 
     A random start is held constant. A ``warm`` one has its large columns first already.
     """
 
-    def step(last: tuple[Array, Array], first: Array) -> tuple[tuple[Array, Array], _Step]:
-        X = cond(first, lambda Z: Z, orthonormalize, last[1])
-        X, Y = update_if(False if warm else first, _large_columns_first, (X, op.matmat(X)))
+    def step(last: _Sample, first: Array) -> tuple[_Sample, _Step]:
+        sample = last.basis, op.matmat(last.basis)
+        X, Y = update_if(False if warm else first, _large_columns_first, sample)
         Q = orthonormalize(Y)
         Z = op.rmatmat(Q)
-        return (Q, Z), _Step(X, Y, Q, Z)
+        return _Sample(Q, Z, orthonormalize(Z)), _Step(X, Y, Q, Z)
 
     empty = jnp.zeros((op.shape[0], start.shape[1]), op.dtype)
-    (Q, Z), steps = scan(step, (empty, start), jnp.arange(count) == 0)
-    return Q, Z, steps
+    return scan(step, _Sample(empty, start, start), jnp.arange(count) == 0)
 
 
 @functools.partial(_power_steps.defjvp, symbolic_zeros=True)
@@ -124,7 +133,7 @@ def _power_steps_jvp(
 ) -> tuple[_Steps, _Steps]:
     """A's motion meets all steps at once, so a gradient is written twice, not twice a step."""
     op, start = primals
-    _, _, steps = result = _power_steps(op, start, k, count, warm)
+    last, steps = result = _power_steps(op, start, k, count, warm)
 
     def products(op: Operator) -> tuple[Array, Array]:
         return jax.vmap(op.matmat)(steps.X), jax.vmap(op.rmatmat)(steps.Q)
@@ -144,7 +153,32 @@ def _power_steps_jvp(
     parts = directional(products, op, tangents[0]), left, right
     still = not warm or isinstance(tangents[1], SymbolicZero)
     _, moved = scan(step, jnp.zeros_like(start) if still else tangents[1], parts)
-    return result, (moved.Q[-1], moved.Z[-1], moved)
+    return result, (_Sample(moved.Q[-1], moved.Z[-1], jnp.zeros_like(last.basis)), moved)
+
+
+@functools.partial(custom_jvp, nondiff_argnums=(2,))
+def _leading_triplets(Z: Array, basis: Array, k: int) -> Triplets:
+    """U, S and Vh of ``Z^H``. With a basis at hand, this compiles far faster than the solver."""
+    R, scale, finite = rescale(inner(Z, basis))
+    U, S, Vh = lapack.svd(R)
+    Vh = matmul(nan_unless(finite, Vh[:k]), adjoint(basis))
+    phase = phases(Vh.T)
+    U = times(nan_unless(finite, U[:, :k]), phase.conj())
+    return U, nan_unless(finite, S[:k] * scale), times(Vh, phase[:, None])
+
+
+@_leading_triplets.defjvp
+def _leading_triplets_jvp(
+    k: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Triplets, Triplets]:
+    """The solver has the rule, which separates ties."""
+
+    def solved(Z: Array) -> Triplets:
+        B = Dense(Z).H
+        U, S, Vh = truncated_svd(B, k, as_settings(B), MAX_MOVE)
+        return U, S, Vh
+
+    return jax.jvp(solved, primals[:1], tangents[:1])
 
 
 def _warm_start(init: Array, key: Array, size: int) -> Array:
@@ -171,9 +205,8 @@ def _randomized_svd(
         X = sketch_rows(key, kind, size, op.shape[1], 0, size).astype(op.dtype)
     else:
         X = _warm_start(init, key, size)
-    Q, Z, _ = _power_steps(op, X, k, num_iters + 1, init is not None)
-    B = Dense(Z).H
-    U, S, Vh = truncated_svd(B, k, as_settings(B), MAX_MOVE)
+    (Q, Z, basis), _ = _power_steps(op, X, k, num_iters + 1, init is not None)
+    U, S, Vh = _leading_triplets(Z, basis, k)
     if init is not None:
         phase = _following(init, Vh)
         U, Vh = times(U, phase.conj()), times(Vh, phase[:, None])

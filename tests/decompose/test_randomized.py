@@ -46,6 +46,32 @@ def test_the_approximation_itself_is_differentiated():
     check_derivatives(loss, gaussian((9, 8)), order=2)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "c8"])
+def test_warm_steps_track_a_turning_subspace_without_a_change_of_sign(dtype):
+    A, key = with_spectrum((30, 20), np.r_[4, 3, 2, np.full(17, 0.2)], 0, dtype), jax.random.key(0)
+    K = gaussian((20, 20), 1, dtype)
+    turn = scipy.linalg.expm(0.01 * (K - K.conj().T))
+    # A start of zeros is a random one, as is that of a failed step.
+    fit = jaxsvd.randomized_svd(A, 3, key=key, init=np.zeros((20, 3)) * [1, 1, np.nan])
+    assert np.isfinite(fit.S).all()
+    for step in range(60):
+        A, last = (A @ turn).astype(dtype), wide(fit.Vh)
+        fit = jaxsvd.randomized_svd(A, 3, key=key, init=fit)
+        overlaps = np.sum(wide(fit.Vh) * last.conj(), axis=1)
+        assert step < 3 or ((overlaps.real > 0.98).all() and np.abs(overlaps.imag).max() < 1e-5)
+    U, S, Vh = map(wide, fit)
+    assert_close(S, [4, 3, 2], 1e-4)
+    assert_close(U.conj().T @ A, S[:, None] * Vh, 1e-5)
+
+
+def test_a_warm_step_is_differentiated_in_its_start_too():
+    def loss(X):
+        U, S, Vh = jaxsvd.randomized_svd(X[1:], 2, key=jax.random.key(0), init=X[0], oversample=1)
+        return U[0, 1] * S[0] + Vh[1, 2]
+
+    check_derivatives(loss, gaussian((9, 8)))
+
+
 def test_the_gradient_is_right_when_the_sample_exceeds_the_rank():
     A = with_spectrum((20, 18), [2, 2], dtype=np.float32)
 
