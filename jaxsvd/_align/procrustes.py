@@ -29,10 +29,11 @@ from jaxsvd._base.inputs import (
     as_weights,
     check_count,
     check_flag,
+    padded_rows,
     working_dtype,
 )
 from jaxsvd._base.origins import Origin, origin_or_zero, take_origin
-from jaxsvd._base.precision import nan_unless
+from jaxsvd._base.precision import nan_unless, real_dtype
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import Guarded, warn_if_stalled, warn_unless_converged
 from jaxsvd._decompose.polar import checked_settings
@@ -52,6 +53,7 @@ class _Checked(NamedTuple):
     Y: Points
     origins: list[Origin]
     weights: Array | None
+    count: Scalar | None  # Of the rows before the padding, unless the weights tell.
     settings: Settings
 
     @property
@@ -74,10 +76,14 @@ def _check(
     # The same names are the same axes. Other names are another space, whose axes go by position.
     if (names := column_names(X)) and Counter(names) == Counter(column_names(Y)):
         Y = match_columns(Y, names, "Y")
-    X, x_origin = take_origin(X, "X", weights=weights, center=translate)
-    Y, y_origin = take_origin(Y, "Y", weights=weights, center=translate)
+    padding = padded_rows(X, Y, weights=weights)
+    rows = padding.rows if padding else None
+    X, x_origin = take_origin(X, "X", weights=weights, center=translate, rows=rows)
+    Y, y_origin = take_origin(Y, "Y", weights=weights, center=translate, rows=rows)
     X, Y = as_stack_or_operator(X, "X"), as_stack_or_operator(Y, "Y")
-    shapes = f"got shapes {X.shape} and {Y.shape}"
+    n = padding.count if padding else X.shape[-2]
+    given = [(*Z.shape[:-2], n, Z.shape[-1]) if padding else Z.shape for Z in (X, Y)]
+    shapes = f"got shapes {given[0]} and {given[1]}"
     if X.shape[-2] != Y.shape[-2]:
         raise ValueError(f"X and Y must have the same number of rows, one a point, {shapes}")
     if options.k is None and X.shape[-1] != Y.shape[-1]:
@@ -92,9 +98,10 @@ def _check(
         raise ValueError(f"reflection=False needs a square map of full rank, got k={k}; drop one")
 
     batch = common_batch(X=X.shape[:-2], Y=Y.shape[:-2])
-    if weights is not None and np.shape(weights)[-1:] == X.shape[-2:-1]:
+    if weights is not None and np.shape(weights)[-1:] == (n,):
         batch = common_batch(X=batch, weights=np.shape(weights)[:-1])
-    weights = as_weights(weights, (*batch, X.shape[-2]), dtype)
+    count = np.int32(n) if padding and weights is None else None
+    weights = None if weights is None else as_weights(weights, (*batch, n), dtype, padding)
     shape = X.shape[-1], Y.shape[-1]
     way_out = "reduce the columns with pca first, or take the leading directions from pls"
     # With k, a loss needs only the rotation's two factors.
@@ -103,7 +110,7 @@ def _check(
     settings = checked_settings(shape, dtype, options.k, None, tol, max_iters)
     # A loss does not read the origins, so jit does not copy them to the device.
     origins = [origin_or_zero(x_origin, X.shape, dtype), origin_or_zero(y_origin, Y.shape, dtype)]
-    return _Checked(X, Y, origins, weights, settings), options
+    return _Checked(X, Y, origins, weights, count, settings), options
 
 
 def _solve(
@@ -113,16 +120,18 @@ def _solve(
     by_products: Callable[[Problem, Options], T],
 ) -> T:
     """Broadcast the arguments, and hand them to the solver that suits them."""
-    X, Y, origins, weights, settings = checked
+    X, Y, origins, weights, count, settings = checked
     dtype = working_dtype(X.dtype, Y.dtype)
     batch = jnp.broadcast_shapes(X.shape[:-2], Y.shape[:-2])
+    if count is not None:
+        weights = (jnp.arange(X.shape[-2], dtype=jnp.int32) < count).astype(real_dtype(dtype))
     if weights is not None:
         batch = jnp.broadcast_shapes(batch, weights.shape[:-1])
         weights = jnp.broadcast_to(weights, (*batch, X.shape[-2]))
     X, Y = (Z if isinstance(Z, Operator) else with_batch(Z.astype(dtype), batch) for Z in (X, Y))
     origins = [Origin(with_batch(origin.terms, batch), None) for origin in origins]
     if options.k is None and isinstance(X, Array) and isinstance(Y, Array):
-        return of_dense(dense_fit(X, Y, origins, weights, settings, options))
+        return of_dense(dense_fit(X, Y, origins, weights, count, settings, options))
 
     def solve(X: Points, Y: Points, origins: list[Origin], weights: Array | None) -> T:
         x, y = (Z if isinstance(Z, Operator) else Dense(Z) for Z in (X, Y))

@@ -4,6 +4,7 @@
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +14,15 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxsvd._align.procrustes_map import Alignment, Options, best_scale, is_unique
+from jaxsvd._align.procrustes_map import (
+    Alignment,
+    Options,
+    best_scale,
+    is_unique,
+    misfit_from_norms,
+)
+from jaxsvd._base.control import replace_if
+from jaxsvd._base.inputs import Scalar
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.origins import Origin
 from jaxsvd._base.precision import abs2, adjoint, magnitude, reciprocal, safe_sqrt, times
@@ -26,12 +35,12 @@ from jaxsvd._solvers.partial_spectrum import Settings
 Motion = tuple[Array, Array, Array]
 """The rotation, the scale, and the translation in X's frame."""
 
-_Arguments = tuple[Array, Array, Array | None, Motion, Array]
+_Arguments = tuple[Array, Array, Array | None, Motion, Array, Array | None]
 _Errors = tuple[Array, Array]
 
 
 # The reduction adds from left to right, so long sums are taken in blocks to stay accurate.
-_BLOCK = 128
+_BLOCK = 256
 
 
 @custom_jvp
@@ -43,52 +52,64 @@ def _sums(terms: list[Array]) -> Array:
     whatever led to them fuses into it.
     """
     *batch, n = terms[0].shape
-    blocks = -(-n // _BLOCK)
-    size = -(-n // blocks)
-    padding = [(0, 0)] * len(batch) + [(0, blocks * size - n)]
-    partial = lax.reduce(
-        [jnp.pad(x, padding).reshape(*batch, blocks, size) for x in terms],
-        [np.zeros((), x.dtype) for x in terms],
-        lambda left, right: list(map(operator.add, left, right)),
-        [len(batch) + 1],
-    )
-    return jnp.stack([x.sum(axis=-1) for x in partial], axis=-1)
+
+    def in_blocks(start: int, stop: int) -> Array:
+        size = min(stop - start, _BLOCK)
+        partial = lax.reduce(
+            [x[..., start:stop].reshape(*batch, (stop - start) // size, size) for x in terms],
+            [np.zeros((), x.dtype) for x in terms],
+            lambda left, right: list(map(operator.add, left, right)),
+            [len(batch) + 1],
+        )
+        return jnp.stack(partial, axis=-1).sum(axis=-2)
+
+    # Padding the last block would put a test for the end into every step, which halves the speed.
+    cuts = sorted({0, n - n % _BLOCK, n})
+    return functools.reduce(operator.add, itertools.starmap(in_blocks, itertools.pairwise(cuts)))
 
 
-@_sums.defjvp
+@functools.partial(_sums.defjvp, symbolic_zeros=True)
 def _sums_jvp(primals: tuple[list[Array]], tangents: tuple[list[Array]]) -> tuple[Array, Array]:
-    return _sums(*primals), jnp.stack([x.sum(axis=-1) for x in tangents[0]], axis=-1)
+    sums = _sums(*primals)
+    still = jnp.zeros_like(sums[..., 0])
+    slopes = [still if isinstance(x, SymbolicZero) else x.sum(axis=-1) for x in tangents[0]]
+    return sums, jnp.stack(slopes, axis=-1)
 
 
-def _means(terms: list[Array], shares: Array | None) -> Array:
-    if shares is None:
-        return _sums(terms) / terms[0].shape[-1]
-    return _sums([times(x, shares) for x in terms])
+def _is_narrow(X: Array) -> bool:
+    return X.shape[-1] <= tuning().point_columns
 
 
-def _mean_row(X: Array, shares: Array | None) -> Array:
-    """The weighted mean of the rows, (..., 1, d)."""
-    if X.shape[-1] <= tuning().point_columns:
-        return _means([X[..., i] for i in range(X.shape[-1])], shares)[..., None, :]
-    if shares is None:
-        return X.mean(axis=-2, keepdims=True)
-    return times(X, shares[..., None]).sum(axis=-2, keepdims=True)
+def _mean_rows(arrays: Sequence[Array], shares: Array | None) -> list[Array]:
+    """The weighted mean of each array's rows, (..., 1, d). Narrow ones share one pass."""
+    n, dtype = arrays[0].shape[-2], arrays[0].dtype
+    if not _is_narrow(arrays[0]):
+        if shares is None:
+            return [A.mean(axis=-2, keepdims=True) for A in arrays]
+        return [times(A, shares[..., None]).sum(axis=-2, keepdims=True) for A in arrays]
+    columns = [A[..., i].astype(dtype) for A in arrays for i in range(A.shape[-1])]
+    means = _sums(columns) / n if shares is None else _sums([times(x, shares) for x in columns])
+    ends = list(itertools.accumulate(A.shape[-1] for A in arrays))
+    return jnp.split(means[..., None, :], ends[:-1], axis=-1)
 
 
-def _mean_total(X: Array, shares: Array | None) -> Array:
-    """The mean of the rows' sums, (...,)."""
-    return _mean_row(X, shares).sum(axis=(-2, -1))
+def _total(row: Array) -> Array:
+    """The sum of a mean row of real numbers, (...,)."""
+    return row.real.sum(axis=(-2, -1))
 
 
-def _mean_outer(X: Array, Y: Array, shares: Array | None) -> Array:
-    """``X^H diag(shares) Y``, (..., d, d)."""
-    *batch, n, d = X.shape
-    if d <= tuning().point_columns:
-        terms = [X[..., i].conj() * Y[..., j] for i in range(d) for j in range(d)]
-        return _means(terms, shares).reshape(*batch, d, d)
-    if shares is None:
-        return inner_product(X, Y) / n
-    return inner_product(times(X, shares[..., None]), Y)
+def _moments(X: Array, Y: Array, shares: Array | None) -> tuple[Array, Array, Array]:
+    """``X^H diag(shares) Y``, (..., d, d), and the mean squared length of the rows of each."""
+    n, d = X.shape[-2:]
+    terms = [X[..., i, None].conj() * Y for i in range(d)] if _is_narrow(X) else []
+    *rows, x_squares, y_squares = _mean_rows([*terms, abs2(X), abs2(Y)], shares)
+    if rows:
+        M = jnp.concatenate(rows, axis=-2)
+    elif shares is None:
+        M = inner_product(X, Y) / n
+    else:
+        M = inner_product(times(X, shares[..., None]), Y)
+    return M, _total(x_squares), _total(y_squares)
 
 
 class _Cloud(NamedTuple):
@@ -109,29 +130,48 @@ class _Cloud(NamedTuple):
 
 
 def _clouds(
-    X: Array, Y: Array, weights: Array | None, translate: bool
+    X: Array, Y: Array, weights: Array | None, count: Scalar | None, translate: bool
 ) -> tuple[_Cloud, _Cloud, Array | None]:
-    """X, Y and the rows' shares. Rows of weight 0 are treated as in `screen_rows`."""
-    shares = None if weights is None else to_shares(weights)
+    """X, Y and the rows' shares. Rows of weight 0 are treated as in `screen_rows`.
 
-    def counted_mean(A: Array) -> Array:
-        A = A if shares is None else jnp.where(shares[..., None] == 0, 0, A)
-        return _mean_row(*lax.stop_gradient((A, shares)))
+    With a ``count``, that many weights are 1, and the other rows are zeros, which need no screen.
+    """
+    screened = weights is not None and count is None
+    if weights is None:
+        shares = None
+    else:
+        shares = (
+            to_shares(weights) if count is None else weights / jnp.asarray(count, weights.dtype)
+        )
 
-    zeros = jnp.zeros_like(X[..., :1, :])
-    anchors = [as_anchor(counted_mean(A)) if translate else zeros for A in (X, Y)]
-    offsets = [X - anchors[0], Y - anchors[1]]
-    sizes = [counted_mean(jnp.abs(A)).sum(axis=(-2, -1)) for A in offsets]
+    def counted_means(arrays: list[Array]) -> list[Array]:
+        if shares is not None and screened:
+            arrays = [jnp.where(shares[..., None] == 0, 0, A) for A in arrays]
+        return _mean_rows(*lax.stop_gradient((arrays, shares)))
+
+    anchors = means = [jnp.zeros_like(X[..., :1, :])] * 2
+    offsets = [X, Y]
+    if translate:
+        anchors = list(as_anchor(jnp.stack(counted_means(offsets))))
+        offsets = [A - anchor for A, anchor in zip(offsets, anchors, strict=True)]
+    if translate and weights is not None and not screened:
+        offsets = [times(A, weights[..., None]) for A in offsets]
+    lengths = [jnp.abs(A) for A in lax.stop_gradient(offsets)]
+    if translate and not screened:
+        *means, x_sizes, y_sizes = _mean_rows(offsets + lengths, shares)
+    else:
+        x_sizes, y_sizes = counted_means(lengths)
+    sizes = lax.stop_gradient([_total(x_sizes), _total(y_sizes)])
     # Points that all coincide have no size of their own.
     scales = [magnitude(jnp.where(s == 0, sizes[0] + sizes[1], s), axis=()) for s in sizes]
-    if weights is not None:
+    if weights is not None and screened:
         x_fits, y_fits = (
             is_within_reach(A, s[..., None, None]) for A, s in zip(offsets, scales, strict=True)
         )
         kept = (weights != 0) | (x_fits & y_fits).all(axis=-1)
         offsets = [jnp.where(kept[..., None], A, 0) for A in offsets]
         shares = to_shares(jnp.where(kept, weights, 0))
-    means = [_mean_row(A, shares) if translate else zeros for A in offsets]
+        means = _mean_rows(offsets, shares) if translate else means
     source, target = map(_Cloud, offsets, anchors, means, sizes, scales)
     return source, target, shares
 
@@ -143,10 +183,19 @@ def _residual(X: Array, Y: Array, R: Array, scale: Array, offset: Array) -> Arra
 
 @custom_jvp
 def _errors(
-    X: Array, Y: Array, shares: Array | None, best: Motion, size: Array
+    X: Array, Y: Array, shares: Array | None, best: Motion, size: Array, rough: Array | None
 ) -> tuple[Array, Array]:
-    """The mean squared residual and its root. ``size`` is the points' magnitude."""
-    square = _mean_total(abs2(per_matrix(_residual(X, Y, *best), 1 / size)), shares)
+    """The mean squared residual and its root. ``size`` is the points' magnitude.
+
+    ``rough`` is the former over ``size**2`` if it is known without the residual, and else NaN.
+    """
+
+    def summed() -> Array:
+        squares = abs2(per_matrix(_residual(X, Y, *best), 1 / size))
+        square = _total(*_mean_rows([squares], shares))
+        return square if rough is None else jnp.where(jnp.isnan(rough), square, rough)
+
+    square = summed() if rough is None else replace_if(jnp.isnan(rough).any(), summed, rough)
     return square * size * size, safe_sqrt(square) * size
 
 
@@ -156,8 +205,9 @@ def _errors_jvp(primals: _Arguments, tangents: _Arguments) -> tuple[_Errors, _Er
 
     It is not frozen: differentiating this rule again moves it, as second derivatives need.
     """
-    (X, Y, shares, (R, scale, offset), _), (dX, dY, dshares, _, _) = primals, tangents
-    loss, rmsd = _errors(*primals)
+    (X, Y, shares, (R, scale, offset), *_), (dX, dY, dshares, *_) = primals, tangents
+    # The residual is needed here in any case.
+    loss, rmsd = _errors(*primals[:-1], None)
     residual = _residual(X, Y, R, scale, offset)
 
     def half_slope(r: Array) -> Array:
@@ -180,26 +230,31 @@ def dense_fit(
     Y: Array,
     origins: Sequence[Origin],
     weights: Array | None,
+    count: Scalar | None,
     settings: Settings,
     options: Options,
 ) -> Alignment:
     """The fit, for X and Y of one shape and type."""
-    source, target, shares = _clouds(X, Y, weights, options.translate)
+    source, target, shares = _clouds(X, Y, weights, count, options.translate)
     x, y = source.normalized(), target.normalized()
 
-    M = _mean_outer(x, y, shares)
+    M, x_spread, y_spread = _moments(x, y, shares)
     limits = settings.tol, settings.max_iters
     R, converged, num_iters = dense_polar(M, limits, proper=not options.reflection)
-    x_spread, y_spread = _mean_total(abs2(x), shares), _mean_total(abs2(y), shares)
+    overlap = real_dot(R, M)
     unique = is_unique(R, M, x_spread * y_spread, options.reflection)
     scale = jnp.where(jnp.isnan(R[..., 0, 0]), jnp.nan, jnp.ones_like(x_spread))
     if options.scale:
-        overlap = real_dot(R, M)
         scale *= best_scale(overlap, x_spread, target.scale / source.scale)
         unique &= overlap > 0
 
     offset = product(target.mean, adjoint(R)) - per_matrix(source.mean, scale)
     size = magnitude(scale * source.size + target.size, axis=())
-    errors = _errors(source.offsets, target.offsets, shares, (R, scale, offset), size)
+    rough = None
+    if not _is_narrow(X):
+        a, b = scale * source.scale / size, target.scale / size
+        square, too_close = misfit_from_norms(a, x_spread, b, y_spread, overlap)
+        rough = lax.stop_gradient(jnp.where(too_close, jnp.nan, square))
+    errors = _errors(source.offsets, target.offsets, shares, (R, scale, offset), size, rough)
     means = source.mean_terms(origins[0]), target.mean_terms(origins[1])
     return Alignment(R, scale, *means, *errors, unique, converged, num_iters)

@@ -118,6 +118,14 @@ def best_scale(overlap: Array, spread: Array, ratio: Array) -> Array:
     return jnp.where(flat, 1, jnp.maximum(overlap, 0) / jnp.where(flat, 1, spread) * ratio)
 
 
+def misfit_from_norms(
+    a: Array, x_spread: Array, b: Array, y_spread: Array, overlap: Array
+) -> tuple[Array, Array]:
+    """``|a X R - b Y|^2`` without the residual, and whether that has lost more than three bits."""
+    square = a**2 * x_spread + b**2 * y_spread - 2 * a * b * overlap
+    return square, square < b**2 * y_spread / 8
+
+
 def rounding_floor(norm: Array, spreads: Array, d: int) -> Array:
     """The rounding error in singular values of ``X^H Y``, whose entries may have cancelled."""
     # Centring, the products and the decomposition each add a few eps.

@@ -15,6 +15,7 @@ from jaxsvd._align.procrustes_map import (
     Outcome,
     best_scale,
     is_unique,
+    misfit_from_norms,
     rounding_floor,
 )
 from jaxsvd._base.control import replace_if
@@ -138,9 +139,8 @@ def _solve(problem: Problem, options: Options) -> tuple[Alignment, Array, Array]
     def summed() -> Array:
         return map_columns(squared_residual, y.points).sum()
 
-    # Norms less the overlap are cheap, but lose more than three bits where the fit is this good.
-    square = a**2 * x_spread + b**2 * y.spread - 2 * a * b * overlap
-    square = replace_if(square < b**2 * y.spread / 8, summed, square)
+    square, too_close = misfit_from_norms(a, x_spread, b, y.spread, overlap)
+    square = replace_if(too_close, summed, square)
     x_mean, y_mean = map(mean_terms, (x.columns, y.columns), problem.origins)
     errors = square * size * size, safe_sqrt(square) * size
     return Alignment(R, s, x_mean, y_mean, *errors, unique, converged, num_iters), square, size

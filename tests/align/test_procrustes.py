@@ -184,10 +184,39 @@ def test_a_ragged_batch_with_degenerate_members():
     assert np.isnan(losses[4])
 
 
+@pytest.mark.parametrize(
+    ("d", "weighted", "form"),
+    [(3, False, np.asarray), (6, True, np.asarray), (6, False, scipy.sparse.csr_array)],
+)
+def test_host_points_of_nearby_lengths_share_their_programs(d, weighted, form):
+    def check(n):
+        X, Y, w = noisy_copy((n, d), n)
+        options = {"weights": w if weighted else None, **SIMILARITY}
+        R, scale, shift, loss = expected = reference(X, Y, w if weighted else np.ones(n))
+        fit = jaxsvd.procrustes(form(X), form(Y), **options)
+        assert_fit(fit, expected, 1e-5)
+        assert_close(jaxsvd.procrustes_loss(form(X), form(Y), **options), loss, 1e-5)
+        assert_close(fit.transform(form(X)), scale * X @ R + shift, 1e-5)
+
+    check(300)
+    with no_compilation():
+        for n in 297, 301, 310:
+            check(n)
+
+
+@pytest.mark.parametrize("noise", [0, 1e-3, 0.5, 3])
+def test_the_loss_of_wide_points_is_accurate_however_close_the_fit(noise):
+    X, Y, _ = noisy_copy((300, 6), 0, noise=noise)
+    loss = float(jaxsvd.procrustes_loss(X, Y, **SIMILARITY))
+    assert abs(loss**0.5 - reference(X, Y, np.ones(300))[3] ** 0.5) < 4e-6 * (1 + noise)
+
+
 def test_input_as_users_hold_it():
     X, Y = P.astype(int), P[::-1, ::-1].astype(int)
     fit = pickle.loads(pickle.dumps(jaxsvd.kabsch(X, Y)))
     pairs = [(convert(X + 0.0), convert(Y + 0.0)) for convert in DENSE_FORMATS.values()]
+    # Only host data is padded, so JAX's arrays have a program of their own.
+    jaxsvd.kabsch(*pairs[0])
     with no_compilation():
         assert {float(jaxsvd.kabsch(*pair, tol=1e-3).rmsd) for pair in pairs} == {float(fit.rmsd)}
     assert_close(fit.transform(X[0].tolist()), fit.transform(X)[0], 1e-12)
