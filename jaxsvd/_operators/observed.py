@@ -114,8 +114,13 @@ def as_mask(observed: Matrix | None) -> Array | np.ndarray | None:
     return marks if marks.dtype == bool else (marks != 0) & (marks == marks)
 
 
-def as_observed(X: Matrix, observed: Array | np.ndarray | None, name: str) -> Observed:
-    """The stored entries of sparse input, or those of dense input that are observed and not NaN."""
+def as_observed(
+    X: Matrix, observed: Array | np.ndarray | None, name: str, count: int | None = None
+) -> Observed:
+    """The stored entries of sparse input, or those of dense input that are observed and not NaN.
+
+    With a ``count``, X has been padded from that many rows, and ``observed`` has not.
+    """
     op = to_data(X, name)
     if isinstance(op, Sparse):
         if observed is not None:
@@ -133,10 +138,12 @@ def as_observed(X: Matrix, observed: Array | np.ndarray | None, name: str) -> Ob
         raise TypeError(
             f"{name} must be a dense or sparse matrix, got {op!r}, which is matrix-free or sharded"
         )
-    if observed is not None and observed.shape != op.shape:
-        raise ValueError(
-            f"observed must have the shape of {name}, {op.shape}, got {observed.shape}"
-        )
+    n, d = op.shape
+    if observed is not None and observed.shape != (shape := (count or n, d)):
+        raise ValueError(f"observed must have the shape of {name}, {shape}, got {observed.shape}")
+    if count is not None:
+        given = np.ones((count, 1), bool) if observed is None else np.asarray(observed)
+        observed = np.pad(given, ((0, n - count), (0, 0)))
     return _from_dense(op.array, observed)
 
 

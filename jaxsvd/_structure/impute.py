@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -19,21 +20,25 @@ from jaxsvd._base.inputs import (
     Matrix,
     Scalar,
     as_array,
+    as_compressed,
     as_max_iters,
     as_nonnegative,
     check_flag,
     is_half,
     is_host_dense,
+    is_on_host,
     is_sparse,
     is_traced,
+    padded_rows,
     to_numpy,
     working_dtype,
 )
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.origins import Origin, add_point, origin_or_zero, rounded, take_origin
+from jaxsvd._base.padding import first_rows
 from jaxsvd._base.precision import (
-    abs2,
     adjoint,
+    column_dots,
     eps,
     inner,
     magnitude,
@@ -44,7 +49,7 @@ from jaxsvd._base.precision import (
 )
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static, warn_unless_converged
-from jaxsvd._base.routes import tuning
+from jaxsvd._base.routes import members_in_turn, tuning
 from jaxsvd._decompose.svd import truncated_svd
 from jaxsvd._operators.centering import ColumnMap, split_mean
 from jaxsvd._operators.dense_limit import FEWER_ROWS, check_dense, check_rank
@@ -53,7 +58,7 @@ from jaxsvd._operators.protocol import Operator
 from jaxsvd._solvers.partial_spectrum import Settings, as_settings
 from jaxsvd._solvers.qr import orthonormalize
 from jaxsvd._solvers.ties import phases
-from jaxsvd._structure.shrinkage import choose_shrinkage
+from jaxsvd._structure.shrinkage import at_best_shrinkage
 from jaxsvd._structure.soft_impute import Completion, soft_impute
 
 T = TypeVar("T")
@@ -131,10 +136,9 @@ class ImputeResult:
                 f"new_rows must have {self.mean.size} columns, as in the fit, "
                 f"got shape {rows.shape}"
             )
-        given = as_observed(rows, mask, "new_rows")
-        check_dense(rows.shape, "the transform of new_rows", FEWER_ROWS, given.values)
-        shifted = _shift(rows, given, mask, "new_rows", near=self._mean_terms)
-        filled = _transform(_unnamed(self), *shifted, given)
+        entries = _read(rows, mask, "new_rows", near=self._mean_terms)
+        check_dense(rows.shape, "the transform of new_rows", FEWER_ROWS, entries.given.values)
+        filled = first_rows(_transform(_without_rows(self), *entries[:3]), rows.shape[0])
         keep = is_half(rows.dtype) and not is_sparse(rows) and filled.dtype.kind == "f"
         return filled.astype(rows.dtype) if keep else filled
 
@@ -144,18 +148,47 @@ def _unnamed(fit: ImputeResult) -> ImputeResult:
     return dataclasses.replace(fit, _names=None)
 
 
-def _shift(
+def _without_rows(fit: ImputeResult) -> ImputeResult:
+    """What new rows need of the fit, so that fits to other numbers of rows share a program."""
+    dropped: Any = dict.fromkeys(["U", "_informed", "_known", "_positions", "_names"])
+    return dataclasses.replace(fit, **dropped)
+
+
+class _Entries(NamedTuple):
+    """A matrix as a kernel takes it. Host data is padded with rows that have no entries."""
+
+    data: Observed  # Less the origin, which 64-bit host data loses before it is narrowed.
+    origin: Origin
+    given: Observed
+    count: int | None  # Of the rows before that padding.
+
+
+def _read(
     X: Matrix,
-    given: Observed,
     mask: Array | np.ndarray | None,
     name: str,
+    center: bool = True,
     near: Array | None = None,
-) -> tuple[Observed, Origin]:
-    """The entries ``given`` less an origin, which 64-bit host data loses before it is narrowed."""
-    X, origin = take_origin(X, name, near=near, observed=mask, stored_only=True)
+    start: object = None,
+) -> _Entries:
+    if scipy.sparse.issparse(X) and X.ndim == 2:
+        X = as_compressed(X)
+        # One row costs no more as an array, whose shape does not depend on its entries.
+        if X.shape[0] == 1 and mask is None and not np.isnan(X.data).any():
+            pattern = type(X)((np.ones(X.data.size, bool), X.indices, X.indptr), X.shape)
+            X, mask = X.toarray(), pattern.toarray()
+    padding = padded_rows(X) if is_on_host(mask, start) else None
+    count, rows = padding if padding and np.ndim(X) == 2 else (None, None)
+
+    def read(center: bool) -> tuple[Observed, Origin | None]:
+        options: Any = {"center": center, "near": near, "observed": mask, "rows": rows}
+        moved, origin = take_origin(X, name, stored_only=True, **options)
+        return as_observed(moved, mask, name, count), origin
+
+    data, origin = read(center)
     moved = origin is not None and (is_traced(origin) or origin.terms.any())
-    data = as_observed(X, mask, name) if moved else given
-    return data, origin_or_zero(origin, data.mask.shape, data.mask.dtype)
+    given = read(False)[0] if moved else data
+    return _Entries(data, origin_or_zero(origin, data.mask.shape, data.mask.dtype), given, count)
 
 
 def _as_index(index: ArrayLike, name: str, size: int) -> Array | np.ndarray:
@@ -228,6 +261,12 @@ def _column_means(data: Observed) -> Array:
     return split_mean(average)[0]
 
 
+def _orthonormal_within(U: Array, count: Scalar) -> Array:
+    """`orthonormalize` in the first ``count`` rows. Reflections leave the rest zero at any rank."""
+    Q = lapack.householder_q(jnp.where(jnp.arange(len(U), dtype=jnp.int32)[:, None] < count, U, 0))
+    return times(Q, jnp.where(column_dots(Q, U).real < 0, -1, 1))
+
+
 class _Options(NamedTuple):
     shrinkage: Scalar | None
     tol: Scalar
@@ -238,6 +277,7 @@ class _Options(NamedTuple):
 def _impute(
     data: Observed,
     origin: Origin,
+    count: Scalar | None,
     k: int,
     center: bool,
     options: _Options,
@@ -258,25 +298,28 @@ def _impute(
 
     U, S, Vh = truncated_svd(data.values, k, first)
     Z, top = Completion(U, jnp.zeros_like(S), adjoint(Vh)), S[0]
+    if init is not None:
+        init = init._replace(S=init.S / scale)
     if shrinkage is None:
-        # The training entries are nine tenths of all, and so is their top singular value.
-        shrinkage, Z = choose_shrinkage(data, Z, 0.9 * top)
-        previous = shrinkage
+        shrinkage, end = members_in_turn(at_best_shrinkage)(data, Z, top, init, tol, max_iters)
     else:
         # From zero, the first step of soft-impute is the SVD that is already at hand.
         previous = jnp.maximum(shrinkage, _FIRST_SHRINKAGE)
         Z = Z._replace(S=jnp.maximum(S - previous * top, 0))
-    if init is not None:
-        init = init._replace(S=init.S / scale)
-        usable = jnp.isfinite(sum(abs2(x).sum() for x in init))
-        Z = select(usable, init, Z)
-        previous = jnp.where(usable, shrinkage, previous)
+        if init is not None:
+            Z, previous = select(init.is_finite(), (init, shrinkage), (Z, previous))
+        levels = previous * top, shrinkage * top
+        # In lockstep, every run of gradient steps would be as long as the slowest member's.
+        end = members_in_turn(soft_impute)(data, Z, *levels, tol, max_iters)
     threshold = shrinkage * top
-    end = soft_impute(data, Z, previous * top, threshold, tol, max_iters)
 
     # The long side may have come from a division by the singular values.
     U, S, V = end.Z
-    U, V = (orthonormalize(U), V) if len(U) >= len(V) else (U, orthonormalize(V))
+    if count is not None:
+        U = _orthonormal_within(U, count)
+    elif len(U) >= len(V):
+        U = orthonormalize(U)
+    V = V if len(U) >= len(V) else orthonormalize(V)
     # Values within the rounding of an SVD add nothing to the rank.
     S, phase = jnp.where(16 * eps(S.dtype) * jnp.maximum(S[0], top) < S, S, 0), phases(V)
     (in_rows, in_columns), mean_terms = data.counts(), origin.plus(mean)
@@ -299,15 +342,17 @@ def _impute(
     )
 
 
-def _as_init(init: ImputeResult | None, data: Observed, k: int) -> Completion | None:
+def _as_init(init: ImputeResult | None, entries: _Entries, k: int) -> Completion | None:
     if init is None:
         return None
     if not isinstance(init, ImputeResult):
         raise TypeError(f"init must be an earlier result of impute, got {type(init).__name__}")
+    (rows, d), count = entries.data.mask.shape, entries.count
     found = (len(init.U), init.mean.size), init.S.size, init.U.dtype.name
-    if found != (wanted := (data.mask.shape, k, data.mask.dtype.name)):
+    if found != (wanted := ((count or rows, d), k, entries.data.mask.dtype.name)):
         raise ValueError(f"init must have the same shape, k and dtype, {wanted}, got {found}")
-    return Completion(init.U, init.S, adjoint(init.Vh))
+    U = init.U if count is None else as_array(np.asarray(init.U), "init", rows=rows)
+    return Completion(U, init.S, adjoint(init.Vh))
 
 
 @entry_point
@@ -358,9 +403,10 @@ def impute(
     """
     names, center = column_names(X), check_flag(center, "center")
     mask = as_mask(match_columns(observed, names, "observed"))
-    given = as_observed(X, mask, "X")
-    dtype = given.mask.dtype
-    k = check_rank(k, given.values)
+    data, origin, given, count = entries = _read(X, mask, "X", center, start=init)
+    (rows, d), dtype = given.mask.shape, given.mask.dtype
+    n = count or rows
+    k = check_rank(k, given.values, high=min(n, d))
     options = _Options(
         None if shrinkage is None else as_nonnegative(shrinkage, "shrinkage", dtype),
         # Rounding hides a fall of the objective from about sqrt(eps) away in a flat valley.
@@ -369,10 +415,15 @@ def impute(
     )
     # Only the top value must be accurate, and it converges first; the rest is a start.
     first = as_settings(given.values, key=key, tol=3e-3)
-    data, origin = given, origin_or_zero(None, given.mask.shape, dtype)
-    if center:
-        data, origin = _shift(X, given, mask, "X")
-    fit = _impute(data, origin, k, center, options, _as_init(init, data, k), first)
+    live = None if count is None else np.int32(count)
+    fit = _impute(data, origin, live, k, center, options, _as_init(init, entries, k), first)
     known, positions = given.compact()
-    fit = dataclasses.replace(fit, _known=known, _positions=positions, _names=names)
+    fit = dataclasses.replace(
+        fit,
+        U=first_rows(fit.U, n),
+        _informed=first_rows(fit._informed, n),
+        _known=first_rows(known, n) if positions is None else known,
+        _positions=positions,
+        _names=names,
+    )
     return warn_unless_converged(fit, "impute", X=given.values)

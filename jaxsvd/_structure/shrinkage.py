@@ -5,13 +5,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxsvd._base.blocks import take
 from jaxsvd._base.control import select, while_loop
 from jaxsvd._base.precision import reciprocal, times
 from jaxsvd._base.random_blocks import reseed
 from jaxsvd._operators.observed import Observed
-from jaxsvd._structure.soft_impute import Completion, soft_impute
+from jaxsvd._structure.soft_impute import Completion, Progress, soft_impute
 
 # The candidates are close where noisy data has its best value, and far where only exact data goes.
 _CLOSE = 1, 0.85, 0.7, 0.55, 0.42, 0.32, 0.24, 0.18, 0.13, 0.09, 0.06
@@ -33,25 +34,34 @@ class _Candidate(NamedTuple):
 
 
 class _Search(NamedTuple):
-    last: _Candidate
+    fit: Progress  # The latest.
+    place: Array  # Of that fit.
     best: _Candidate
     last_hope: Array  # The latest place at which a lower shrinkage still looked promising.
+    finished: Array
 
 
-def choose_shrinkage(data: Observed, Z: Completion, top: Array) -> tuple[Array, Completion]:
-    """The shrinkage that best predicts a tenth of the entries from the rest, and its fit.
+def at_best_shrinkage(
+    data: Observed,
+    Z: Completion,
+    top: Array,
+    init: Completion | None,
+    tol: ArrayLike,
+    max_iters: ArrayLike,
+) -> tuple[Array, Progress]:
+    """The shrinkage that best predicts a tenth of the entries from the rest, and the fit to all.
 
     Errors are in units of their column's mean magnitude, so that no loud column decides alone.
     The shrinkage is lowered from 1, where Z is zero, until for two candidates in a row the error
-    has clearly risen, or has stalled with no rank left to add.
+    has clearly risen, or has stalled with no rank left to add. The final fit is one more trip of
+    the same loop, so that the iteration is compiled once.
     """
 
     def held_out(i: Array, j: Array) -> Array:
         # jax.random draws by place in an array. A hash of the position splits every format alike.
         return reseed(reseed(np.uint32(1), i), j) < 2**32 // 10
 
-    test, train = data.subset(held_out), data.subset(lambda i, j: ~held_out(i, j))
-    grid = jnp.array(_CLOSE + _FAR, top.dtype)
+    test, grid = data.subset(held_out), jnp.array(_CLOSE + _FAR, top.dtype)
     totals = data.values.column_sums(lambda x, i, j: jnp.abs(x))
     # A column that is smaller than this counts as empty, so that its weight cannot overflow.
     weights = data.counts()[1] * reciprocal(totals, jnp.finfo(top.dtype).tiny ** 0.5)
@@ -65,18 +75,30 @@ def choose_shrinkage(data: Observed, Z: Completion, top: Array) -> tuple[Array, 
     means_alone = _Candidate(loss(Z), jnp.int32(0), Z)
 
     def lower(state: _Search) -> _Search:
-        place, least = state.last.place + 1, state.best.error
-        previous, threshold = top * grid[place - 1], top * grid[place]
-        Z = soft_impute(train, state.last.Z, previous, threshold, None, _MAX_ITERS).Z
-        new = _Candidate(loss(Z), place, Z)
+        searching = state.place < jnp.minimum(grid.size - 1, state.last_hope + 2)
+        place, least = state.place + 1, state.best.error
+        final = state.best.Z if init is None else select(init.is_finite(), init, state.best.Z)
+        # The training entries are nine tenths of all, and so is their top singular value.
+        places = jnp.where(searching, jnp.stack([state.place, place]), state.best.place)
+        previous, threshold = jnp.where(searching, 0.9 * top, top) * grid[places]
+        fit = soft_impute(
+            data.subset(lambda i, j: ~(searching & held_out(i, j))),
+            select(searching, state.fit.Z, final),
+            previous,
+            threshold,
+            tol,
+            jnp.where(searching, _MAX_ITERS, max_iters),
+            only_rough=searching,
+        )
+        new = _Candidate(loss(fit.Z), place, fit.Z)
         # Loud noise enters the fit first. Until something has been gained, a rise says nothing.
         risen = (new.error > (1 + _CLEAR) * least) & (least < (1 - _CLEAR) * means_alone.error)
-        stalled = (new.error > (1 - _STALL) * least) & (Z.S > 0).all()
-        best = select(new.error <= least, new, state.best)
-        return _Search(new, best, jnp.where(risen | stalled, state.last_hope, place))
+        stalled = (new.error > (1 - _STALL) * least) & (fit.Z.S > 0).all()
+        best = select(searching & (new.error <= least), new, state.best)
+        last_hope = jnp.where(risen | stalled, state.last_hope, place)
+        return _Search(fit, place, best, last_hope, ~searching)
 
-    def promising(state: _Search) -> Array:
-        return state.last.place < jnp.minimum(grid.size - 1, state.last_hope + 2)
-
-    best = while_loop(promising, lower, _Search(means_alone, means_alone, jnp.int32(0))).best
-    return grid[best.place], best.Z
+    zero = jnp.int32(0)
+    start = _Search(Progress.at(Z, top), zero, means_alone, zero, jnp.bool_(False))
+    end = while_loop(lambda s: ~s.finished, lower, start)
+    return grid[end.best.place], end.fit

@@ -27,7 +27,7 @@ from jax.typing import ArrayLike
 from jaxsvd._base import lapack
 from jaxsvd._base.control import scan, select, update_if, while_loop
 from jaxsvd._base.precision import abs2, adjoint, eps, inner, matmul, reciprocal, times
-from jaxsvd._base.routes import members_in_turn, tuning
+from jaxsvd._base.routes import tuning
 from jaxsvd._base.stacks import real_dot, squared_norm
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.lazy import Restricted, Updated
@@ -73,6 +73,10 @@ class Completion(NamedTuple):
     S: Array
     V: Array
 
+    def is_finite(self) -> Array:
+        """Whether an iteration can start from it."""
+        return jnp.isfinite(sum(abs2(x).sum() for x in self))
+
 
 class Progress(NamedTuple):
     """The state of the iteration."""
@@ -84,6 +88,12 @@ class Progress(NamedTuple):
     rough: Array  # Whether the rough phase is still going on.
     converged: Array
     num_iters: Array
+
+    @staticmethod
+    def at(Z: Completion, level: Array) -> "Progress":
+        """Before the first iteration."""
+        zero, yes, no = jnp.zeros_like(level), jnp.bool_(True), jnp.bool_(False)
+        return Progress(Z, level, zero, zero + jnp.inf, yes, no, jnp.int32(0))
 
 
 class _Run(NamedTuple):
@@ -244,27 +254,18 @@ def soft_impute(
     Z: Completion,
     previous: Array,
     threshold: Array,
-    tol: ArrayLike | None,
+    tol: ArrayLike,
     max_iters: ArrayLike,
+    only_rough: Array | bool = False,
 ) -> Progress:
     """The minimizer, from a Z for the threshold ``previous``. The entries are of order one.
 
-    ``tol`` is the relative distance from it at which to stop; None stops after the rough phase.
+    ``tol`` is the relative distance from it at which to stop, unless the rough phase is enough.
     """
-    # In lockstep, every run of gradient steps would be as long as the slowest member's.
-    return members_in_turn(_minimize)(data, Z, previous, threshold, tol, max_iters)
-
-
-def _minimize(
-    data: Observed,
-    Z: Completion,
-    previous: Array,
-    threshold: Array,
-    tol: ArrayLike | None,
-    max_iters: ArrayLike,
-) -> Progress:
     (n, d), (in_rows, in_columns) = data.mask.shape, data.counts()
-    shares, narrow = jnp.append(in_rows / d, in_columns / n), _is_narrow(data, Z.S.size)
+    # A row without entries, as padding is, has zeros for its factor and so dilutes no column.
+    live_rows = jnp.maximum(jnp.minimum(in_rows, 1).sum(), 1)
+    shares, narrow = jnp.append(in_rows / d, in_columns / live_rows), _is_narrow(data, Z.S.size)
     energy = abs2(data.values.entries()).sum()
     # An SVD leaves Z about this far from exact, so it undoes a fall of less than its square.
     rounding = 16 * eps(Z.S.dtype) * jnp.sqrt(energy)
@@ -278,7 +279,7 @@ def _minimize(
         objective = misfit / 2 + level * S.sum()
         small_fall = _ROUGH_FALL * objective + rounding**2
         # The entries set the scale where Z is nearly zero.
-        distance = jnp.sqrt(jnp.maximum(jnp.sum(S**2), energy)) * (0 if tol is None else tol)
+        distance = jnp.sqrt(jnp.maximum(jnp.sum(S**2), energy)) * tol
 
         # A single step must be well below a fall that counts as small for the whole run.
         short = _Run(
@@ -299,10 +300,6 @@ def _minimize(
         ahead = waiting + (0 if narrow else 8) * (waiting - state.waiting)
         entering = jnp.sum(jnp.where(S == 0, Z.S, 0) ** 2) + jnp.maximum(ahead - level, 0) ** 2
         rough = state.rough & ~((level == threshold) & (descent.fall + entering <= small_fall))
-        if tol is None:
-            return Progress(
-                Z, level, waiting, descent.curvature, rough, ~rough, state.num_iters + 1
-            )
 
         near = descent.near & (jnp.linalg.norm(Z.S - S) <= distance)
         growing = jnp.any(_GROWTH * S + rounding < Z.S)
@@ -314,18 +311,9 @@ def _minimize(
             matters = value > jnp.maximum(distance / 10, rounding)
             return state._replace(Z=select(matters, Z, state.Z), converged=~matters)
 
-        state = Progress(
-            Z, level, waiting, descent.curvature, rough, converged, state.num_iters + 1
-        )
+        finished = jnp.where(only_rough, ~rough, converged)
+        state = Progress(Z, level, waiting, descent.curvature, rough, finished, state.num_iters + 1)
         return state if narrow else update_if(converged & (Z.S[-1] == 0), look_further, state)
 
-    start = Progress(
-        Z,
-        level=previous,
-        waiting=jnp.zeros_like(previous),
-        curvature=jnp.full_like(previous, jnp.inf),
-        rough=jnp.bool_(True),
-        converged=jnp.bool_(False),
-        num_iters=jnp.int32(0),
-    )
+    start = Progress.at(Z, previous)
     return while_loop(lambda s: ~s.converged & (s.num_iters < max_iters), iterate, start)

@@ -12,8 +12,10 @@ from hypothesis import strategies as st
 
 import jaxsvd
 from jaxsvd._base import routes
+from jaxsvd._base.padding import padded_length
 from tests.matrices import (
     assert_close,
+    assert_orthonormal,
     assert_signs_fixed,
     check_derivatives,
     gaussian,
@@ -196,8 +198,9 @@ def test_frames_are_matched_by_name():
 
 def test_a_fit_holds_its_entries_once():
     X = planted()[1]
-    # A sparse entry takes a value and a narrow index, and its row's last piece is padded.
-    for A, size in (X, X.nbytes), (stored(X), 11 * stored(X).nnz):
+    # A sparse entry takes a value and a narrow index. The entries are padded to a class of size,
+    # and each row to a whole piece, which at most doubles them.
+    for A, size in (X, X.nbytes), (stored(X), 13 * padded_length(stored(X).nnz)):
         fit = jaxsvd.impute(A, K, shrinkage=0.2)
         held = sum(x.nbytes for x in jax.tree.leaves(fit)) - fit.U.nbytes - fit.Vh.nbytes
         assert held < size + 500
@@ -228,6 +231,28 @@ def test_a_warm_start_is_shorter_and_compiles_once():
     with no_compilation():
         moved = jaxsvd.impute(X, K, shrinkage=0.3, init=warm, tol=1e-6)
     assert_close(model(moved), by_dense_svds(X, 0.3)[0], 2e-3)
+
+
+@pytest.mark.parametrize("form", [np.asarray, stored])
+def test_host_rows_of_nearby_counts_share_their_programs(form):
+    X = planted()[1]
+    fit = jaxsvd.impute(form(X), K, shrinkage=0.2)
+    fit.transform(form(X[:1])), fit.transform(form(X))
+    with no_compilation():
+        fits = [jaxsvd.impute(form(X[:n]), K, shrinkage=0.2) for n in (57, 58)]
+        users = [fits[1].transform(form(X[i : i + 1])) for i in range(20)]
+        batch = fits[1].transform(form(X[:58]))
+    assert_close(np.concatenate(users), np.asarray(batch)[:20], 1e-5)
+    assert_close(fits[1].filled(), batch, 2e-3)
+    assert_close(fits[0].predict(*np.indices((57, 20))), by_dense_svds(X[:57], 0.2)[0], 2e-3)
+
+
+@pytest.mark.parametrize("shape", [(5, 4), (5, 12)])
+def test_padding_leaves_the_vectors_orthonormal_past_the_rank(shape):
+    fit = jaxsvd.impute(np.outer(*map(np.arange, shape)).astype(np.float32), 4, shrinkage=0.1)
+    assert fit.rank == 1 and fit.U.shape == (5, 4)
+    assert_orthonormal(fit.U, 1e-5)
+    assert_orthonormal(fit.Vh.T, 1e-5)
 
 
 def test_an_infinite_member_of_a_batch_fails_alone():
