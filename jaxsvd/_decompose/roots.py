@@ -23,6 +23,7 @@ from jaxsvd._base.precision import (
     times,
 )
 from jaxsvd._base.programs import program
+from jaxsvd._base.rare import rarely
 from jaxsvd._base.stacks import per_matrix, product
 from jaxsvd._decompose.graded_svd import graded_svd
 from jaxsvd._operators.conversion import as_stack
@@ -108,7 +109,7 @@ def _resolved_eigh(C: Array) -> tuple[Array, Array]:
         values, vectors, valid = graded(C, blurred)
         return jnp.where(valid[..., None], values, w), jnp.where(valid[..., None, None], vectors, V)
 
-    return cond(anywhere(blurred), sharpened, lambda: (w, V))
+    return cond(rarely(anywhere(blurred), "mixed units"), sharpened, lambda: (w, V))
 
 
 @custom_jvp

@@ -148,9 +148,11 @@ def _embed_resolved(
         next_tol = jnp.where(crowded, jnp.maximum(distances[-1] / 2, floor), tol)
         return _Attempt(embedding, negative, blocks, tol, next_tol)
 
-    blank, negative = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: embed(op, k, settings)))
-    blocks, tol = jnp.zeros(sum(op.shape), jnp.int32), jnp.asarray(settings.tol)
-    start = _Attempt(blank, negative, blocks, tol + jnp.inf, tol)
+    # Asking `embed` for these shapes would trace the whole engine a second time.
+    (n, d), zero, tol = op.shape, jnp.int32(0), jnp.asarray(settings.tol)
+    arrays = (jnp.zeros(shape, op.dtype) for shape in [(n, k), (d, k), k, n, d])
+    blank = CoembedResult(*arrays, converged=jnp.bool_(False), num_iters=zero)  # type: ignore[misc]
+    start = _Attempt(blank, zero, jnp.zeros(n + d, jnp.int32), tol + jnp.inf, tol)
     return while_loop(lambda s: s.next_tol < s.tol, attempt, start)
 
 

@@ -115,7 +115,7 @@ def embed(op: Operator, k: int, settings: Settings) -> tuple[CoembedResult, Arra
         fit.converged,
         fit.num_iters,
     )
-    return embedding, negative.sum()
+    return embedding, negative.sum(dtype=jnp.int32)
 
 
 @entry_point

@@ -32,11 +32,13 @@ class _Lloyd(NamedTuple):
     num_iters: Array
 
 
-def _draw(weights: Array, quantiles: Array) -> Array:
+def _draw(weights: Array, quantiles: Array, method: str = "scan") -> Array:
     """Indices in proportion to their weights, from numbers in [0, 1]."""
     cumulative = jnp.cumsum(weights)
     # A quantile of 0 would choose a first point of weight 0.
-    return jnp.searchsorted(cumulative, jnp.clip(quantiles, 1e-7, 1) * cumulative[-1])
+    return jnp.searchsorted(
+        cumulative, jnp.clip(quantiles, 1e-7, 1) * cumulative[-1], method=method
+    )
 
 
 def _distances(Z: Array, centres: Array) -> Array:
@@ -55,7 +57,8 @@ def _seed_centres(Z: Array, weights: Array, uniforms: Array) -> Array:
         step, quantiles = draw
         # Once every point is a centre, the next is still no point of weight 0.
         odds = weights * jnp.where(step == 0, 1, nearest + 1e-20)
-        trials = Z[:, _draw(odds, quantiles)]
+        # For so few draws, a bisection saves no time and compiles many more kernels.
+        trials = Z[:, _draw(odds, quantiles, "compare_all")]
         distances = jnp.minimum(_distances(Z, trials), nearest[None, :])
         best = jnp.argmin(matmul(distances, weights))
         return distances[best], trials[:, best]
