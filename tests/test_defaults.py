@@ -225,6 +225,7 @@ THRESHOLDS = {
     "polar_svd_complex_side": ("polar_factor, complex", lambda d: (4, 30, d)),
     "polar_svd_slope_side": ("polar_factor", lambda d: (150, d - 1)),
     "polar_gram_aspect": ("polar_factor", lambda r: (40 * CPU.polar_gram_aspect + r - 3, 40)),
+    "polar_eigh_side": ("polar", lambda d: (100, d - 1)),
     "newton_schulz_gram_aspect": ("newton_schulz", lambda r: (int(20 * r), 20)),
     "straggler_batch": ("polar_factor", lambda m: (m - 1, 7, 6)),
     "graded_polar_rows": ("whitening", lambda d: (200, d - 1)),

@@ -67,6 +67,8 @@ class Tuning:
     """From this side, a derivative near square reuses an SVD's vectors: 1.3 to 1.7, and 1.25."""
     polar_gram_aspect: float = 2
     """From this ratio of the sides, several steps share one Gram matrix: 2.3 and 2.2."""
+    polar_eigh_side: float = 32
+    """From this short side, one such matrix takes the Gram matrix's eigenpairs: 1.6 and 1.5."""
     newton_schulz_gram_aspect: float = 1.5
     """The same for the fixed number of steps, past the ratio at which it saves products: 1.4."""
     straggler_batch: int = 64
@@ -124,6 +126,7 @@ SEVERAL_CPUS = dataclasses.replace(
     polar_svd_entries=0,
     polar_svd_complex_side=float("inf"),
     polar_svd_slope_side=float("inf"),
+    polar_eigh_side=float("inf"),
     nuclear_unreduced_entries=0,
 )
 

@@ -1,26 +1,29 @@
 """The polar decomposition and the nearest rotation. Every input is reduced to `dense_polar`."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsvd._base.blocks import Block
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, Scalar, check_choice, working_dtype
-from jaxsvd._base.precision import adjoint, hermitian_part, magnitude, matmul, nan_unless
+from jaxsvd._base.old_jax import custom_jvp
+from jaxsvd._base.precision import adjoint, hermitian_part, matmul, nan_unless
 from jaxsvd._base.programs import program
-from jaxsvd._base.random_blocks import as_seed, random_block
+from jaxsvd._base.random_blocks import as_seed
 from jaxsvd._base.results import Guarded, Unpacks, pytree, warn_if_stalled, warn_unless_converged
 from jaxsvd._base.stacks import inner_product, product
-from jaxsvd._decompose.polar_dense import dense_polar
+from jaxsvd._decompose.polar_dense import both_factors, dense_polar
 from jaxsvd._decompose.polar_iteration import Polar, iteration_limits
 from jaxsvd._decompose.svd_core import svd_core
-from jaxsvd._operators.centering import scale
 from jaxsvd._operators.conversion import as_stack, as_stack_or_operator
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.dense_limit import USE_FACTORS, check_dense, check_rank
 from jaxsvd._operators.protocol import Operator, Outline
 from jaxsvd._solvers.partial_spectrum import Settings, as_settings
-from jaxsvd._solvers.qr import operator_range
+from jaxsvd._solvers.subspace import directional
 
 _METHODS = ("auto", "newton_schulz", "svd")
 
@@ -66,39 +69,32 @@ def truncated_polar(op: Operator, k: int, settings: Settings, method: str) -> tu
     return Polar(matmul(U, W), spectrum.converged, spectrum.num_iters), V
 
 
-def _operator_polar(op: Operator, tol: Scalar, max_iters: Scalar, method: str) -> Polar:
-    """``Q polar(Q^H A)``, where Q is an orthonormal basis of A's range.
-
-    That is exact for any such basis, and leaves only a square matrix to iterate on.
-    """
-    n, d = op.shape
-    if n < d:
-        result = _operator_polar(op.H, tol, max_iters, method)
-        return result._replace(W=adjoint(result.W))
-    inverse_scale = 1 / magnitude(op.frozen().matmat(random_block(np.uint32(1), (d, 1), op.dtype)))
-    op = scale(op, columns=jnp.full(d, inverse_scale))
-    Q = operator_range(op)
-    core = dense_polar(adjoint(op.rmatmat(Q)), (tol, max_iters), method)
-    return core._replace(W=matmul(Q, core.W))
+@custom_jvp
+def _expanded(op: Operator) -> Array:
+    """``op.todense()``. Sparse entries are written to their places, in a fraction of the time."""
+    expand = op.stored and op.stored.expand_rows
+    return expand(Block(jnp.int32(0), jnp.int32(0), op.shape[0])) if expand else op.todense()
 
 
-def _factor(A: Array | Operator, tol: Scalar, max_iters: Scalar, method: str) -> Polar:
-    if isinstance(A, Operator):
-        return _operator_polar(A, tol, max_iters, method)
-    A = A.astype(working_dtype(A.dtype))
-    return dense_polar(A, (tol, max_iters), method, returned=True)
+@functools.partial(_expanded.defjvp, symbolic_zeros=True)
+def _expanded_jvp(primals: tuple[Operator], tangents: tuple[Operator]) -> tuple[Array, Array]:
+    return _expanded(*primals), directional(lambda op: op.todense(), *primals, *tangents)
+
+
+def _entries(A: Array | Operator) -> Array:
+    """W is as large as A's entries, and products with it cost more than finding them."""
+    return _expanded(A) if isinstance(A, Operator) else A.astype(working_dtype(A.dtype))
 
 
 @program("side", "method")
 def _polar(
     A: Array | Operator, tol: Scalar, max_iters: Scalar, side: str, method: str
 ) -> PolarResult:
-    W, converged, num_iters = _factor(A, tol, max_iters, method)
-    if isinstance(A, Operator):
-        P = A.rmatmat(W) if side == "right" else A.matmat(adjoint(W))
-    else:
-        P = inner_product(W, A) if side == "right" else product(A, adjoint(W))
-    return PolarResult(W, hermitian_part(P), converged, num_iters)
+    A = _entries(A)
+    (W, converged, num_iters), P = both_factors(A, (tol, max_iters), method)
+    if side != ("right" if A.shape[-2] >= A.shape[-1] else "left"):
+        P = hermitian_part(inner_product(W, A) if side == "right" else product(A, adjoint(W)))
+    return PolarResult(W, P, converged, num_iters)
 
 
 @entry_point
@@ -119,7 +115,7 @@ def polar(
     included. Otherwise it is finite: rotations within the null spaces get derivative 0.
 
     Args:
-        A: (..., n, d) if dense. A sparse matrix or an operator is only multiplied; W is dense.
+        A: (..., n, d) if dense. A sparse matrix or an operator is expanded, as W is that large.
         side: ``"right"`` for ``W @ P``, ``"left"`` for ``P @ W``.
         method: ``"newton_schulz"`` iterates with matrix products alone, and ``"svd"`` calls the
             platform's SVD. ``"auto"`` takes the fastest route for the shape and platform.
@@ -159,7 +155,8 @@ def _polar_factor(A: Array | Operator, settings: Settings, k: int | None, method
         return matmul(U, adjoint(V)), stalled
 
     if k is None:
-        W, stalled = _guarded(_factor(A, settings.tol, settings.max_iters, method))
+        limits = settings.tol, settings.max_iters
+        W, stalled = _guarded(dense_polar(_entries(A), limits, method, returned=True))
     elif isinstance(A, Operator):
         W, stalled = truncated(A, k)
     else:

@@ -6,6 +6,7 @@ decomposition - with applications" (SIAM J. Sci. Stat. Comput. 7, 1986).
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +14,27 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvd._base import lapack
-from jaxsvd._base.control import as_one_stack, replace_if
+from jaxsvd._base.control import as_one_stack, cond, replace_if
 from jaxsvd._base.inputs import Scalar
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import adjoint, eps, hermitian_part, magnitude, nan_unless
+from jaxsvd._base.rare import current_report, rarely
 from jaxsvd._base.routes import tuning
 from jaxsvd._base.stacks import identity_like, inner_product, per_matrix, product, squared_norm
+from jaxsvd._decompose.polar_gram import polar_by_gram
 from jaxsvd._decompose.polar_iteration import Polar, iterate, iteration_limits, norm_bound
 from jaxsvd._solvers.closed_forms import small_polar, suits_closed_form
 from jaxsvd._solvers.squaring import dominant_projector
 from jaxsvd._solvers.sylvester import Eigen, lyapunov_solver
 
-_Found = tuple[Polar, Eigen | None]
+
+class Factors(NamedTuple):
+    """Both factors of a stack."""
+
+    polar: Polar
+    P: Array  # Of the taller of A and its transpose, over ``scale``.
+    scale: Array  # A power of two near A's size, held constant.
+    eigen: Eigen | None  # Of P, if an SVD was asked for.
 
 
 def _direct(W: Array) -> Polar:
@@ -64,6 +74,17 @@ def _by_iteration(A: Array, tol: Array, max_iters: Array, proper: bool) -> Polar
     return result._replace(W=_make_proper(result.W, A)) if proper else result
 
 
+def _upright(A: Array) -> Array:
+    """The taller of each matrix and its transpose."""
+    return A.mT if A.shape[-2] < A.shape[-1] else A
+
+
+def _gram_is_faster(A: Array) -> bool:
+    (short, long), sizes = sorted(A.shape[1:]), tuning()
+    is_long = long >= sizes.polar_gram_aspect * short
+    return len(A) == 1 and is_long and short >= sizes.polar_eigh_side
+
+
 def _lapack_is_faster(A: Array) -> bool:
     """For little work, and for complex squares, whose products XLA does slowly."""
     short, long = sorted(A.shape[1:])
@@ -87,9 +108,24 @@ def _as_iterated(by_svd: Polar, S: Array, by_iteration: Callable[[], Polar]) -> 
 
 def _route(
     A: Array, tol: Array, max_iters: Array, method: str, proper: bool, with_eigen: bool
-) -> _Found:
+) -> Factors:
     """For a (batch, n, d) stack. P's eigenpairs come with an SVD, if that is asked for."""
-    inverse_scale = 1 / magnitude(A, axis=(1, 2))
+    general = functools.partial(_of_any, A, tol, max_iters, method, proper, with_eigen)
+    if method != "auto" or with_eigen or not _gram_is_faster(A):
+        return general()
+    W, P, scale, accurate = polar_by_gram(_upright(A)[0])
+    found = Factors(
+        _direct((W if W.shape == A.shape[1:] else W.T)[None]), P[None], scale[None], None
+    )
+    return cond(rarely(~accurate, "polar iteration"), general, lambda: found)
+
+
+def _of_any(
+    A: Array, tol: Array, max_iters: Array, method: str, proper: bool, with_eigen: bool
+) -> Factors:
+    """The routes that take any rank and scale, and entries that are not finite."""
+    scale = magnitude(A, axis=(1, 2))
+    inverse_scale = 1 / scale
     # One sum finds both non-finite and zero matrices, much faster than tests of each entry.
     size = squared_norm(per_matrix(A, inverse_scale))
     finite, eigen = jnp.isfinite(size), None
@@ -107,7 +143,9 @@ def _route(
         result, _ = _by_svd(A, proper)
     else:
         result = _by_iteration(A, tol, max_iters, proper)
-    return Polar(nan_unless(finite, result.W), result.converged & finite, result.num_iters), eigen
+    P = per_matrix(hermitian_part(inner_product(_upright(result.W), _upright(A))), size != 0)
+    result = Polar(nan_unless(finite, result.W), result.converged & finite, result.num_iters)
+    return Factors(result, nan_unless(finite, P), scale, eigen)
 
 
 def dense_polar(
@@ -125,10 +163,22 @@ def dense_polar(
     A factor that is ``returned`` to the user will have its tangent read, unlike one that a loss is
     stationary in. The iteration and then P's eigenvectors can take longer than an SVD, with both.
     """
+    return _factors(A, limits, method, proper, returned).polar
+
+
+def both_factors(A: Array, limits: tuple[Scalar, Scalar], method: str) -> tuple[Polar, Array]:
+    """`dense_polar` and the smaller P, which is on the left only if A is wide."""
+    result, P, scale, _ = _factors(A, limits, method, False, True)
+    return result, per_matrix(P.mT if A.shape[-2] < A.shape[-1] else P, scale)
+
+
+def _factors(
+    A: Array, limits: tuple[Scalar, Scalar] | None, method: str, proper: bool, returned: bool
+) -> Factors:
     tol, max_iters = limits or iteration_limits(None, None, A.dtype)
     short, long = sorted(A.shape[-2:])
     by_svd = returned and short >= tuning().polar_svd_slope_side and long < 2 * short
-    return _polar(A, tol, max_iters, method, proper, False, by_svd)[0]
+    return _polar(A, tol, max_iters, method, proper, False, by_svd)
 
 
 @functools.partial(custom_jvp, nondiff_argnums=(3, 4, 5, 6))
@@ -140,29 +190,32 @@ def _polar(
     proper: bool,
     with_eigen: bool,
     slope_by_svd: bool,
-) -> _Found:
+) -> Factors:
     route = functools.partial(_route, method=method, proper=proper, with_eigen=with_eigen)
     batch = A.shape[:-2]
-    return as_one_stack(
-        route, batch, A, *(jnp.broadcast_to(jnp.asarray(x), batch) for x in (tol, max_iters))
-    )
+    arguments = A, *(jnp.broadcast_to(jnp.asarray(x), batch) for x in (tol, max_iters))
+    if not batch and current_report():
+        # No vmap can enclose an eager call, and its rule would hide the rare branches.
+        return jax.tree.map(lambda y: y[0], route(*(x[None] for x in arguments)))
+    return as_one_stack(route, batch, *arguments)
 
 
-def _tangent(A: Array, W: Array, dA: Array, eigen: Eigen | None) -> Array:
+def _tangents(W: Array, P: Array, dA: Array, eigen: Eigen | None) -> tuple[Array, Array]:
     """Differentiate a tall or square ``A = W P``, with ``W^H W = I`` and P Hermitian.
 
     ``K = W^H dW`` is skew, and ``M = W^H dA = K P + dP``. The skew part of that is
     ``P K + K P = M - M^H``. Outside W's range, ``dW P = dA``. For a nearest rotation the same
     holds, with one eigenvalue of P perhaps negative.
     """
-    solve = lyapunov_solver(hermitian_part(inner_product(W, A)), eigen)
+    solve = lyapunov_solver(P, eigen)
     M = inner_product(W, dA)
     K = solve(M - adjoint(M))
     K = (K - adjoint(K)) / 2
-    if A.shape[-2] == A.shape[-1]:
-        return product(W, K)
+    dP = hermitian_part(M - product(K, P))
+    if W.shape[-2] == W.shape[-1]:
+        return product(W, K), dP
     inverse = solve(2 * identity_like(M))
-    return product(W, K - product(M, inverse)) + product(dA, inverse)
+    return product(W, K - product(M, inverse)) + product(dA, inverse), dP
 
 
 @_polar.defjvp
@@ -173,15 +226,13 @@ def _polar_jvp(
     slope_by_svd: bool,
     primals: tuple[Array, Array, Array],
     tangents: tuple[Array, ...],
-) -> tuple[_Found, _Found]:
-    result, eigen = _polar(*primals, method, proper, slope_by_svd, slope_by_svd)
-    inverse_scale = 1 / magnitude(primals[0], axis=(-2, -1))
-    A, dA = per_matrix(primals[0], inverse_scale), per_matrix(tangents[0], inverse_scale)
-    if A.shape[-2] >= A.shape[-1]:
-        dW = _tangent(A, result.W, dA, eigen)
-    else:
-        dW = _tangent(A.mT, result.W.mT, dA.mT, eigen).mT
+) -> tuple[Factors, Factors]:
+    result, P, scale, eigen = _polar(*primals, method, proper, slope_by_svd, slope_by_svd)
+    dA = per_matrix(tangents[0], 1 / scale)
+    dW, dP = _tangents(_upright(result.W), P, _upright(dA), eigen)
+    dW = dW if dW.shape == dA.shape else dW.mT
     constant = np.zeros(result.converged.shape, jax.dtypes.float0)
     eigen = eigen if method == "svd" or with_eigen else None
-    still = jax.tree.map(jnp.zeros_like, eigen)
-    return (result, eigen), (Polar(dW, constant, constant), still)  # type: ignore[arg-type]
+    still = jax.tree.map(jnp.zeros_like, (scale, eigen))
+    slopes = Factors(Polar(dW, constant, constant), dP, *still)  # type: ignore[arg-type]
+    return Factors(result, P, scale, eigen), slopes

@@ -76,6 +76,8 @@ def probe(f, shape, dtype=np.float64):
         ((5, 7), np.complex128, "newton_schulz"),
         ((12, 12), f32, "svd"),
         ((9, 300), np.float64, "auto"),
+        ((80, 32), f32, "auto"),
+        ((32, 80), np.complex128, "auto"),
     ],
 )
 @given(spectrum=spectra, scale=scales, seed=seeds)
@@ -90,6 +92,29 @@ def test_polar_agrees_with_scipy(shape, dtype, method, spectrum, scale, seed):
     assert_close(P, expected_P, 4 * tol)
     if spectrum in ("flat", "slow", "tied"):
         assert_close(W, expected_W, 4 * tol)
+
+
+@pytest.mark.parametrize("condition", [1, 3, 30, 300, 600, 1e3, 1e5])
+@pytest.mark.parametrize("graded", [False, True], ids=["rotated", "graded"])
+def test_a_tall_matrix_is_as_accurate_as_by_an_svd(condition, graded):
+    S = np.geomspace(1, 1 / condition, 32)
+    A = (gaussian((80, 32)) * S if graded else with_spectrum((80, 32), S)).astype(f32)
+    (W, P), (expected_W, expected_P) = (result := jaxsvd.polar(A)), scipy.linalg.polar(wide(A))
+    assert condition > 300 or result.num_iters == 0
+    assert_polar(A, W, 3e-6)
+    assert_close(P, expected_P, 4e-6)
+    assert_close(W, expected_W, 2e-6 + 2e-7 * condition)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_the_positive_factor_of_a_wide_matrix_has_two_derivatives(side):
+    A = with_spectrum((4, 7), "tied", dtype=np.complex128)
+    P = scipy.linalg.polar(A, side)[1]
+    assert_close(jaxsvd.polar(A, side=side).P, P, 1e-13)
+    if side == "left":
+        check_derivatives(
+            probe(lambda A: jaxsvd.polar(A, side=side).P, P.shape, A.dtype), A, order=2
+        )
 
 
 def test_a_matrix_large_enough_for_tiled_products():
