@@ -33,10 +33,11 @@ from jaxsvd._base.inputs import (
     working_dtype,
 )
 from jaxsvd._base.origins import Origin, origin_or_zero, take_origin
-from jaxsvd._base.precision import nan_unless, real_dtype
+from jaxsvd._base.precision import nan_unless
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import Guarded, warn_if_stalled, warn_unless_converged
 from jaxsvd._decompose.polar import checked_settings
+from jaxsvd._operators.centering import Leading, as_leading
 from jaxsvd._operators.conversion import as_stack_or_operator, cast
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.dense_limit import check_dense
@@ -53,7 +54,7 @@ class _Checked(NamedTuple):
     Y: Points
     origins: list[Origin]
     weights: Array | None
-    count: Scalar | None  # Of the rows before the padding, unless the weights tell.
+    leading: Leading | None  # The rows before the padding, unless the weights tell.
     settings: Settings
 
     @property
@@ -100,7 +101,7 @@ def _check(
     batch = common_batch(X=X.shape[:-2], Y=Y.shape[:-2])
     if weights is not None and np.shape(weights)[-1:] == (n,):
         batch = common_batch(X=batch, weights=np.shape(weights)[:-1])
-    count = np.int32(n) if padding and weights is None else None
+    leading = as_leading(padding) if weights is None else None
     weights = None if weights is None else as_weights(weights, (*batch, n), dtype, padding)
     shape = X.shape[-1], Y.shape[-1]
     way_out = "reduce the columns with pca first, or take the leading directions from pls"
@@ -110,7 +111,7 @@ def _check(
     settings = checked_settings(shape, dtype, options.k, None, tol, max_iters)
     # A loss does not read the origins, so jit does not copy them to the device.
     origins = [origin_or_zero(x_origin, X.shape, dtype), origin_or_zero(y_origin, Y.shape, dtype)]
-    return _Checked(X, Y, origins, weights, count, settings), options
+    return _Checked(X, Y, origins, weights, leading, settings), options
 
 
 def _solve(
@@ -120,23 +121,21 @@ def _solve(
     by_products: Callable[[Problem, Options], T],
 ) -> T:
     """Broadcast the arguments, and hand them to the solver that suits them."""
-    X, Y, origins, weights, count, settings = checked
+    X, Y, origins, weights, leading, settings = checked
     dtype = working_dtype(X.dtype, Y.dtype)
     batch = jnp.broadcast_shapes(X.shape[:-2], Y.shape[:-2])
-    if count is not None:
-        weights = (jnp.arange(X.shape[-2], dtype=jnp.int32) < count).astype(real_dtype(dtype))
     if weights is not None:
         batch = jnp.broadcast_shapes(batch, weights.shape[:-1])
         weights = jnp.broadcast_to(weights, (*batch, X.shape[-2]))
     X, Y = (Z if isinstance(Z, Operator) else with_batch(Z.astype(dtype), batch) for Z in (X, Y))
     origins = [Origin(with_batch(origin.terms, batch), None) for origin in origins]
     if options.k is None and isinstance(X, Array) and isinstance(Y, Array):
-        return of_dense(dense_fit(X, Y, origins, weights, count, settings, options))
+        return of_dense(dense_fit(X, Y, origins, leading or weights, settings, options))
 
     def solve(X: Points, Y: Points, origins: list[Origin], weights: Array | None) -> T:
         x, y = (Z if isinstance(Z, Operator) else Dense(Z) for Z in (X, Y))
-        problem = Problem(cast(x, dtype, "X"), cast(y, dtype, "Y"), origins, weights, settings)
-        return by_products(problem, options)
+        x, y = cast(x, dtype, "X"), cast(y, dtype, "Y")
+        return by_products(Problem(x, y, origins, leading or weights, settings), options)
 
     arguments = X, Y, origins, weights
     for _ in batch:

@@ -20,16 +20,16 @@ from jaxsvd._align.procrustes_map import (
     best_scale,
     is_unique,
     misfit_from_norms,
+    row_shares,
 )
 from jaxsvd._base.control import replace_if
-from jaxsvd._base.inputs import Scalar
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.origins import Origin
 from jaxsvd._base.precision import abs2, adjoint, magnitude, reciprocal, safe_sqrt, times
 from jaxsvd._base.routes import tuning
 from jaxsvd._base.stacks import inner_product, per_matrix, product, real_dot
 from jaxsvd._decompose.polar_dense import dense_polar
-from jaxsvd._operators.centering import as_anchor, corrected, is_within_reach, to_shares
+from jaxsvd._operators.centering import Leading, as_anchor, corrected, is_within_reach, to_shares
 from jaxsvd._solvers.partial_spectrum import Settings
 
 Motion = tuple[Array, Array, Array]
@@ -130,19 +130,14 @@ class _Cloud(NamedTuple):
 
 
 def _clouds(
-    X: Array, Y: Array, weights: Array | None, count: Scalar | None, translate: bool
+    X: Array, Y: Array, weights: Array | Leading | None, translate: bool
 ) -> tuple[_Cloud, _Cloud, Array | None]:
     """X, Y and the rows' shares. Rows of weight 0 are treated as in `screen_rows`.
 
-    With a ``count``, that many weights are 1, and the other rows are zeros, which need no screen.
+    Those of padding are zeros, and need no screen.
     """
-    screened = weights is not None and count is None
-    if weights is None:
-        shares = None
-    else:
-        shares = (
-            to_shares(weights) if count is None else weights / jnp.asarray(count, weights.dtype)
-        )
+    screened, shares = isinstance(weights, Array), row_shares(weights, X.shape[-2], X.dtype)
+    shares = None if shares is None else jnp.broadcast_to(shares, X.shape[:-1])
 
     def counted_means(arrays: list[Array]) -> list[Array]:
         if shares is not None and screened:
@@ -154,8 +149,8 @@ def _clouds(
     if translate:
         anchors = list(as_anchor(jnp.stack(counted_means(offsets))))
         offsets = [A - anchor for A, anchor in zip(offsets, anchors, strict=True)]
-    if translate and weights is not None and not screened:
-        offsets = [times(A, weights[..., None]) for A in offsets]
+    if translate and isinstance(weights, Leading):
+        offsets = [times(A, weights.mask(X.shape[-2])[:, None]) for A in offsets]
     lengths = [jnp.abs(A) for A in lax.stop_gradient(offsets)]
     if translate and not screened:
         *means, x_sizes, y_sizes = _mean_rows(offsets + lengths, shares)
@@ -164,7 +159,7 @@ def _clouds(
     sizes = lax.stop_gradient([_total(x_sizes), _total(y_sizes)])
     # Points that all coincide have no size of their own.
     scales = [magnitude(jnp.where(s == 0, sizes[0] + sizes[1], s), axis=()) for s in sizes]
-    if weights is not None and screened:
+    if isinstance(weights, Array):
         x_fits, y_fits = (
             is_within_reach(A, s[..., None, None]) for A, s in zip(offsets, scales, strict=True)
         )
@@ -229,13 +224,12 @@ def dense_fit(
     X: Array,
     Y: Array,
     origins: Sequence[Origin],
-    weights: Array | None,
-    count: Scalar | None,
+    weights: Array | Leading | None,
     settings: Settings,
     options: Options,
 ) -> Alignment:
     """The fit, for X and Y of one shape and type."""
-    source, target, shares = _clouds(X, Y, weights, count, options.translate)
+    source, target, shares = _clouds(X, Y, weights, options.translate)
     x, y = source.normalized(), target.normalized()
 
     M, x_spread, y_spread = _moments(x, y, shares)

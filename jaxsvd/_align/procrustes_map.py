@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxsvd._base import lapack
@@ -10,10 +11,11 @@ from jaxsvd._base.entry import entry_point
 from jaxsvd._base.frames import Names
 from jaxsvd._base.inputs import Matrix
 from jaxsvd._base.origins import as_terms, rounded
-from jaxsvd._base.precision import eps, finite_or_zero, hermitian_part
+from jaxsvd._base.precision import eps, finite_or_zero, hermitian_part, real_dtype
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static
 from jaxsvd._base.stacks import inner_product, per_matrix, product, squared_norm
+from jaxsvd._operators.centering import Leading, to_shares
 from jaxsvd._solvers.closed_forms import is_small
 from jaxsvd._solvers.sylvester import frozen_eigh
 from jaxsvd._stats.affine import AffineMap
@@ -109,6 +111,14 @@ class Alignment(NamedTuple):
         translation = rounded(target) - _image(rounded(source), per_matrix(R, scale))
         flags = self.unique, self.converged, self.num_iters
         return ProcrustesResult(R, translation, scale, self.rmsd, *flags, source, target, None)
+
+
+def row_shares(weights: Array | Leading | None, n: int, dtype: np.dtype) -> Array | None:
+    """The weights of n rows, scaled to sum to 1; None for equal shares."""
+    if isinstance(weights, Leading):
+        real = real_dtype(dtype)
+        return weights.mask(n).astype(real) / jnp.asarray(weights.length, real)
+    return None if weights is None else to_shares(weights)
 
 
 def best_scale(overlap: Array, spread: Array, ratio: Array) -> Array:

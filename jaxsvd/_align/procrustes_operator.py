@@ -17,6 +17,7 @@ from jaxsvd._align.procrustes_map import (
     is_unique,
     misfit_from_norms,
     rounding_floor,
+    row_shares,
 )
 from jaxsvd._base.control import replace_if
 from jaxsvd._base.old_jax import custom_jvp
@@ -38,11 +39,11 @@ from jaxsvd._decompose.polar_dense import dense_polar
 from jaxsvd._decompose.svd_core import svd_core
 from jaxsvd._operators.centering import (
     ColumnMoments,
+    Leading,
     centered,
     column_moments,
     scale,
     screen_rows,
-    to_shares,
 )
 from jaxsvd._operators.lazy import Scaled
 from jaxsvd._operators.panels import by_columns, map_columns
@@ -57,7 +58,7 @@ class Problem(NamedTuple):
     X: Operator
     Y: Operator
     origins: Sequence[Origin]
-    weights: Array | None
+    weights: Array | Leading | None
     settings: Settings
 
 
@@ -70,8 +71,11 @@ class _Cloud(NamedTuple):
 
 def _clouds(problem: Problem, translate: bool) -> tuple[_Cloud, _Cloud, Array | None]:
     """X, Y and the rows' shares."""
-    (X, Y), weights = screen_rows((problem.X, problem.Y), problem.weights)
-    shares = None if weights is None else to_shares(weights)
+    X, Y, _, weights, _ = problem
+    if isinstance(weights, Array):
+        (X, Y), weights = screen_rows((X, Y), weights)
+    given = row_shares(weights, X.shape[0], X.dtype)
+    shares = weights if isinstance(weights, Leading) else given
 
     def cloud(A: Operator) -> _Cloud:
         columns = column_moments(A, shares, translate)
@@ -80,7 +84,7 @@ def _clouds(problem: Problem, translate: bool) -> tuple[_Cloud, _Cloud, Array | 
         A = scale(A, columns=jnp.full_like(columns.scale, 1 / size))
         return _Cloud(A, columns, size, (columns.total_spread(columns.squares != 0) / size) ** 2)
 
-    return cloud(X), cloud(Y), shares
+    return cloud(X), cloud(Y), given
 
 
 def _gap_is_open(M: Operator, V: Array, spreads: Array, settings: Settings) -> Array:

@@ -11,6 +11,7 @@ from jaxsvd._base.inputs import Matrix, as_array, is_host_dense, is_traced, to_n
 from jaxsvd._base.precision import adjoint, matmul
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree
+from jaxsvd._operators.centering import Leading
 from jaxsvd._operators.conversion import to_data
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.protocol import EntryMap, Stored
@@ -79,17 +80,21 @@ class Observed:
             *(Dense(fill(zeros, op.entries(), positions)) for op in (self.values, self.mask))
         )
 
-    def compact(self) -> tuple[Array, Positions]:
-        """The known entries held once, which is all that `fill` needs. Not for a `subset`."""
+    def compact(self, leading: Leading | None = None) -> tuple[Array, Positions]:
+        """The known entries held once, which is all that `fill` needs. Not for a `subset`.
+
+        Dense rows of padding hold zeros and no gaps, so that ``jax_debug_nans`` passes them.
+        """
         if isinstance(self.mask, Sparse):
             layout = self.mask.layouts[0]
             return self.values.entries(), (layout.rows, layout.columns)
-        return _with_gaps(self.values.entries(), self.mask.entries()), None
+        return _with_gaps(self.values.entries(), self.mask.entries(), leading), None
 
 
 @program()
-def _with_gaps(values: Array, mask: Array) -> Array:
-    return jnp.where(mask != 0, values, jnp.nan)
+def _with_gaps(values: Array, mask: Array, leading: Leading | None) -> Array:
+    gaps = mask == 0 if leading is None else (mask == 0) & leading.mask(len(mask))[:, None]
+    return jnp.where(gaps, jnp.nan, values)
 
 
 def fill(estimate: Array, known: Array, positions: Positions) -> Array:

@@ -24,6 +24,7 @@ from jaxsvd._base.inputs import (
     as_max_iters,
     as_nonnegative,
     check_flag,
+    host_shape,
     is_half,
     is_host_dense,
     is_on_host,
@@ -51,7 +52,7 @@ from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static, warn_unless_converged
 from jaxsvd._base.routes import members_in_turn, tuning
 from jaxsvd._decompose.svd import truncated_svd
-from jaxsvd._operators.centering import ColumnMap, split_mean
+from jaxsvd._operators.centering import ColumnMap, Leading, as_leading, split_mean
 from jaxsvd._operators.dense_limit import FEWER_ROWS, check_dense, check_rank
 from jaxsvd._operators.observed import Observed, Positions, as_mask, as_observed, fill
 from jaxsvd._operators.protocol import Operator
@@ -138,7 +139,7 @@ class ImputeResult:
             )
         entries = _read(rows, mask, "new_rows", near=self._mean_terms)
         check_dense(rows.shape, "the transform of new_rows", FEWER_ROWS, entries.given.values)
-        filled = first_rows(_transform(_without_rows(self), *entries[:3]), rows.shape[0])
+        filled = first_rows(_transform(_without_rows(self), entries), rows.shape[0])
         keep = is_half(rows.dtype) and not is_sparse(rows) and filled.dtype.kind == "f"
         return filled.astype(rows.dtype) if keep else filled
 
@@ -160,7 +161,13 @@ class _Entries(NamedTuple):
     data: Observed  # Less the origin, which 64-bit host data loses before it is narrowed.
     origin: Origin
     given: Observed
-    count: int | None  # Of the rows before that padding.
+    leading: Leading | None  # The rows before that padding.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """As it was given."""
+        n, d = self.given.mask.shape
+        return int(self.leading.length) if self.leading else n, d
 
 
 def _read(
@@ -177,8 +184,8 @@ def _read(
         if X.shape[0] == 1 and mask is None and not np.isnan(X.data).any():
             pattern = type(X)((np.ones(X.data.size, bool), X.indices, X.indptr), X.shape)
             X, mask = X.toarray(), pattern.toarray()
-    padding = padded_rows(X) if is_on_host(mask, start) else None
-    count, rows = padding if padding and np.ndim(X) == 2 else (None, None)
+    padding = padded_rows(X) if is_on_host(mask, start) and len(host_shape(X)) == 2 else None
+    count, rows = padding or (None, None)
 
     def read(center: bool) -> tuple[Observed, Origin | None]:
         options: Any = {"center": center, "near": near, "observed": mask, "rows": rows}
@@ -188,7 +195,8 @@ def _read(
     data, origin = read(center)
     moved = origin is not None and (is_traced(origin) or origin.terms.any())
     given = read(False)[0] if moved else data
-    return _Entries(data, origin_or_zero(origin, data.mask.shape, data.mask.dtype), given, count)
+    origin = origin_or_zero(origin, data.mask.shape, data.mask.dtype)
+    return _Entries(data, origin, given, as_leading(padding))
 
 
 def _as_index(index: ArrayLike, name: str, size: int) -> Array | np.ndarray:
@@ -220,7 +228,8 @@ def _predict(fit: ImputeResult, rows: Array, cols: Array) -> Array:
 
 
 @program()
-def _transform(fit: ImputeResult, data: Observed, origin: Origin, given: Observed) -> Array:
+def _transform(fit: ImputeResult, entries: _Entries) -> Array:
+    data, origin, given, leading = entries
     dtype = working_dtype(fit.Vh.dtype, data.values.dtype)
     data, scale, unknown = data.astype(dtype), magnitude(fit.S), jnp.isnan(fit.mean)
     B = jnp.where(unknown[:, None], 0, times(adjoint(fit.Vh), jnp.sqrt(fit.S / scale)))
@@ -236,7 +245,9 @@ def _transform(fit: ImputeResult, data: Observed, origin: Origin, given: Observe
     inverse = lapack.lower_inverse(lapack.cholesky(grams))
     scores = inner(inverse, matmul(inverse, right[..., None]))
     estimate = _plus_mean(fit, matmul(scores[..., 0], adjoint(B)))
-    blank = nan_unless(fit._centered | (data.counts()[0] > 0), jnp.zeros_like(right[:, :1]))
+    informed = fit._centered | (data.counts()[0] > 0)
+    informed = informed if leading is None else informed | ~leading.mask(len(right))
+    blank = nan_unless(informed, jnp.zeros_like(right[:, :1]))
     return fill(estimate + blank, *given.compact())
 
 
@@ -261,9 +272,9 @@ def _column_means(data: Observed) -> Array:
     return split_mean(average)[0]
 
 
-def _orthonormal_within(U: Array, count: Scalar) -> Array:
-    """`orthonormalize` in the first ``count`` rows. Reflections leave the rest zero at any rank."""
-    Q = lapack.householder_q(jnp.where(jnp.arange(len(U), dtype=jnp.int32)[:, None] < count, U, 0))
+def _orthonormal_within(U: Array, leading: Leading) -> Array:
+    """`orthonormalize` in the leading rows. Reflections leave the rest zero at any rank."""
+    Q = lapack.householder_q(jnp.where(leading.mask(len(U))[:, None], U, 0))
     return times(Q, jnp.where(column_dots(Q, U).real < 0, -1, 1))
 
 
@@ -277,7 +288,7 @@ class _Options(NamedTuple):
 def _impute(
     data: Observed,
     origin: Origin,
-    count: Scalar | None,
+    leading: Leading | None,
     k: int,
     center: bool,
     options: _Options,
@@ -315,8 +326,8 @@ def _impute(
 
     # The long side may have come from a division by the singular values.
     U, S, V = end.Z
-    if count is not None:
-        U = _orthonormal_within(U, count)
+    if leading is not None:
+        U = _orthonormal_within(U, leading)
     elif len(U) >= len(V):
         U = orthonormalize(U)
     V = V if len(U) >= len(V) else orthonormalize(V)
@@ -347,11 +358,11 @@ def _as_init(init: ImputeResult | None, entries: _Entries, k: int) -> Completion
         return None
     if not isinstance(init, ImputeResult):
         raise TypeError(f"init must be an earlier result of impute, got {type(init).__name__}")
-    (rows, d), count = entries.data.mask.shape, entries.count
+    mask = entries.data.mask
     found = (len(init.U), init.mean.size), init.S.size, init.U.dtype.name
-    if found != (wanted := ((count or rows, d), k, entries.data.mask.dtype.name)):
+    if found != (wanted := (entries.shape, k, mask.dtype.name)):
         raise ValueError(f"init must have the same shape, k and dtype, {wanted}, got {found}")
-    U = init.U if count is None else as_array(np.asarray(init.U), "init", rows=rows)
+    U = as_array(np.asarray(init.U), "init", rows=mask.shape[0]) if entries.leading else init.U
     return Completion(U, init.S, adjoint(init.Vh))
 
 
@@ -403,9 +414,8 @@ def impute(
     """
     names, center = column_names(X), check_flag(center, "center")
     mask = as_mask(match_columns(observed, names, "observed"))
-    data, origin, given, count = entries = _read(X, mask, "X", center, start=init)
-    (rows, d), dtype = given.mask.shape, given.mask.dtype
-    n = count or rows
+    data, origin, given, leading = entries = _read(X, mask, "X", center, start=init)
+    (n, d), dtype = entries.shape, given.mask.dtype
     k = check_rank(k, given.values, high=min(n, d))
     options = _Options(
         None if shrinkage is None else as_nonnegative(shrinkage, "shrinkage", dtype),
@@ -415,9 +425,8 @@ def impute(
     )
     # Only the top value must be accurate, and it converges first; the rest is a start.
     first = as_settings(given.values, key=key, tol=3e-3)
-    live = None if count is None else np.int32(count)
-    fit = _impute(data, origin, live, k, center, options, _as_init(init, entries, k), first)
-    known, positions = given.compact()
+    fit = _impute(data, origin, leading, k, center, options, _as_init(init, entries, k), first)
+    known, positions = given.compact(leading)
     fit = dataclasses.replace(
         fit,
         U=first_rows(fit.U, n),
