@@ -12,7 +12,10 @@ from jaxsvd._decompose.roots import inv_sqrtm_psd, sqrtm_psd
 from jaxsvd._decompose.sketch import sketch
 from jaxsvd._decompose.spectral_map import spectral_map, svdvals
 from jaxsvd._decompose.svd import SVDResult, low_rank, svd
+from jaxsvd._estimate.density import DensityResult, spectral_density
+from jaxsvd._estimate.diagonal import estimate_diagonal
 from jaxsvd._estimate.effective_rank import estimate_intrinsic_dim, estimate_stable_rank
+from jaxsvd._estimate.logdet import estimate_logdet
 from jaxsvd._estimate.norm import NormStepResult, spectral_norm, spectral_norm_step
 from jaxsvd._estimate.nuclear import estimate_nuclear_norm
 from jaxsvd._estimate.optimal_rank import optimal_rank
@@ -36,6 +39,7 @@ __all__ = [
     "CoclusterResult",
     "CoembedResult",
     "ConvergenceWarning",
+    "DensityResult",
     "EigshResult",
     "Estimate",
     "ImputeResult",
@@ -56,7 +60,9 @@ __all__ = [
     "cocluster",
     "coembed",
     "eigsh",
+    "estimate_diagonal",
     "estimate_intrinsic_dim",
+    "estimate_logdet",
     "estimate_nuclear_norm",
     "estimate_stable_rank",
     "estimate_trace",
@@ -79,6 +85,7 @@ __all__ = [
     "procrustes_loss",
     "randomized_svd",
     "sketch",
+    "spectral_density",
     "spectral_map",
     "spectral_norm",
     "spectral_norm_step",

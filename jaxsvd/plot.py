@@ -10,7 +10,15 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsvd import CoclusterResult, CoembedResult, Operator, PCAResult, as_operator, optimal_rank
+from jaxsvd import (
+    CoclusterResult,
+    CoembedResult,
+    DensityResult,
+    Operator,
+    PCAResult,
+    as_operator,
+    optimal_rank,
+)
 
 try:
     import matplotlib.pyplot as plt
@@ -20,7 +28,7 @@ try:
 except ImportError as error:
     raise ImportError("jaxsvd.plot needs matplotlib; pip install 'jaxsvd[plot]'") from error
 
-__all__ = ["coclusters", "coembedding", "spectrum"]
+__all__ = ["coclusters", "coembedding", "density", "spectrum"]
 
 _MARK = "tab:red"
 
@@ -107,6 +115,45 @@ def spectrum(
     if 0 < np.median(values) < values[0] / 100:
         ax.set_yscale("log", nonpositive="mask")
     ax.set(xlabel="number", ylabel="singular value")
+    return ax
+
+
+def density(
+    result: DensityResult, *, width: float = 0.01, log: bool | None = None, ax: Axes | None = None
+) -> Axes:
+    """The density of the eigenvalues, on a logarithmic axis that lets a single outlier show.
+
+    Args:
+        result: What `spectral_density` returned.
+        width: The standard deviation of the Gaussian that stands for a node, as a share of the
+            range. It should be no less than ``1 / num_iters``.
+        log: Whether the eigenvalues' axis is logarithmic too, and the density is for a decade. By
+            default it is if they are positive and span more than a factor of 100.
+        ax: Where to draw; a new figure by default. It is returned.
+    """
+    if not isinstance(result, DensityResult):
+        raise TypeError(f"result must come from spectral_density, got {type(result).__name__}")
+    nodes, weights = (np.asarray(x, np.float64) for x in result)
+    if nodes.ndim != 1 or not np.isfinite(nodes).all():
+        raise ValueError(f"result must be finite and of one matrix, got {result!r}")
+    if not isinstance(width, numbers.Real) or not 1e-4 <= width <= 1:
+        raise ValueError(f"width must be from 1e-4 to 1, got {width!r}")
+    if log is None:
+        log = 0 < nodes[0] < nodes[-1] / 100
+    elif log and nodes[0] <= 0:
+        raise ValueError(f"log must be False unless the nodes are positive, got {nodes[0]:.3g}")
+    places = np.log10(nodes) if log else nodes
+    sigma = width * (np.ptp(places) or abs(places[0]) or 1)
+    grid = np.linspace(places[0] - 5 * sigma, places[-1] + 5 * sigma, int(4 / width) + 41)
+    heights = np.array([np.exp(-(((x - places) / sigma) ** 2) / 2) @ weights for x in grid])
+    peak = 1 / (sigma * (2 * np.pi) ** 0.5)
+
+    ax = _axes(ax)
+    ax.plot(10**grid if log else grid, peak * heights, linewidth=1)
+    # Copies of a node share its weight, and the faintest of them stand for no eigenvalue.
+    ax.set(xscale="log" if log else "linear", yscale="log", xlabel="eigenvalue")
+    ax.set_ylim(bottom=peak * weights[weights > 1e-9].min() / 3, top=3 * peak * heights.max())
+    ax.set(ylabel="density per decade" if log else "density")
     return ax
 
 

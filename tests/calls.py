@@ -66,6 +66,8 @@ DIFFERENTIABLE = TALL | {
     "hessian_operator": lambda X: (
         jaxsvd.hessian_operator(lambda w: jnp.sum((X @ w) ** 4), X[0]) @ X[1]
     ),
+    "estimate_logdet": lambda X: jaxsvd.estimate_logdet(square(X), key=key()),
+    "estimate_diagonal": lambda X: jaxsvd.estimate_diagonal(normal_operator(X), key=key()),
     "eigsh": lambda X: jaxsvd.eigsh(square(X), 2),
     "sketch": lambda X: jaxsvd.sketch(X, 9, key=key()),
     "nearest_rotation": lambda X: jaxsvd.nearest_rotation(X[: X.shape[1]]),
@@ -75,6 +77,7 @@ DIFFERENTIABLE = TALL | {
 }
 ALL = DIFFERENTIABLE | {
     "optimal_rank": lambda X: jaxsvd.optimal_rank(jnp.sort(X[0] ** 2)[::-1], X.shape),
+    "spectral_density": lambda X: jaxsvd.spectral_density(square(X), key=key()),
     "cocluster": lambda X: jaxsvd.cocluster(X**2, 2, key=key()),
     "impute": lambda X: applied(jaxsvd.impute(X, 2), X),
     "match_graphs": lambda X: jaxsvd.match_graphs(square(X), square(X)[::-1, ::-1]),

@@ -100,6 +100,15 @@ class Check(NamedTuple):
     slope_tol: float | None = 2e-3  # None where the derivative is itself a sample.
 
 
+def damped(X):
+    return dot(X.T, X) + 3 * jnp.eye(X.shape[1])
+
+
+def mean_logarithm(X):
+    nodes, weights = jaxsvd.spectral_density(damped(X), key=key())
+    return jnp.sum(weights * jnp.log(nodes))
+
+
 def estimate(function, reference):
     return Check(lambda X: function(X, key=key()).value, reference, 0.02, None)
 
@@ -191,6 +200,23 @@ CHECKS = {
         lambda X, key: jaxsvd.estimate_trace(hidden(dot(X.T, X)), key=key, num_matvecs=128),
         lambda X: (X**2).sum(),
     ),
+    "estimate_trace, f": estimate(
+        lambda X, key: jaxsvd.estimate_trace(damped(X), key=key, f=jnp.sqrt),
+        lambda X: np.sqrt(3 + values(X) ** 2).sum(),
+    ),
+    "estimate_logdet": estimate(
+        lambda X, key: jaxsvd.estimate_logdet(damped(X), key=key),
+        lambda X: np.log(3 + values(X) ** 2).sum(),
+    ),
+    "estimate_diagonal": Check(
+        lambda X: jaxsvd.estimate_diagonal(hidden(damped(X)), key=key()).value,
+        lambda X: 3 + (X**2).sum(axis=0),
+        0.1,
+        None,
+    ),
+    "spectral_density": Check(
+        mean_logarithm, lambda X: np.log(3 + values(X) ** 2).mean(), 0.02, None
+    ),
     "estimate_nuclear_norm": estimate(jaxsvd.estimate_nuclear_norm, lambda X: values(X).sum()),
     "estimate_nuclear_norm, exact slope": Check(
         lambda X: jaxsvd.estimate_nuclear_norm(X, key=key()).value, lambda X: values(X).sum(), 0.02
@@ -231,6 +257,7 @@ THRESHOLDS = {
     "graded_polar_rows": ("whitening", lambda d: (200, d - 1)),
     "norm_squaring_side": ("spectral_norm", lambda d: (200, d)),
     "nuclear_direct_side": ("estimate_nuclear_norm, exact slope", lambda d: (300, d)),
+    "logdet_direct_side": ("estimate_logdet", lambda d: (1100, d)),
     "nuclear_direct_entries": ("estimate_nuclear_norm, matrix-free", lambda s: (-(-s // 64), 64)),
     "nuclear_unreduced_entries": ("estimate_nuclear_norm, exact slope", lambda s: (-(-s // 8), 8)),
     "nuclear_exact_slope_side": ("estimate_nuclear_norm", lambda d: (1540, d)),
@@ -249,6 +276,7 @@ THRESHOLDS = {
 OTHERS = {"piece_width", "deflated_entries", "kmeans_sample", "krylov_block", "krylov_patience"}
 OTHERS |= {"sparse_rows_fill"}  # Both sides are in tests/stats/test_covariance.py.
 OTHERS |= {"matrix_free_entries"}  # Both sides are in tests/operators/test_matrix_free.py.
+OTHERS |= {"sampled_entries"}  # Both sides are in tests/estimate/test_trace.py.
 OTHERS |= {"impute_dense_share"}
 
 CASES = {(name, shape) for name in CHECKS if "," not in name for shape in (SMALL, LARGE)}
@@ -260,6 +288,7 @@ CASES |= {
 }
 # The engine's plans: a Gram matrix on the way, none, and products by blocks of rows.
 CASES |= {("svd", shape) for shape in ((3600, 900), (1000, 900), (2400, 1800))}
+CASES |= {("estimate_trace, f", shape) for shape in (SMALL, LARGE)}
 # Around the sizes at which OpenBLAS starts to use its threads.
 CASES |= {("cca_loss", (300, d)) for d in (31, 32, 96, 97)}
 

@@ -18,7 +18,7 @@ import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
 
 import jaxsvd
-from tests.cases import FUNCTIONS, METHODS, X, Y
+from tests.cases import FUNCTIONS, METHODS, C, X, Y
 from tests.matrices import DENSE_FORMATS, assert_close, no_compilation, wide
 
 CASES = FUNCTIONS | METHODS
@@ -84,6 +84,7 @@ def assert_answer(case, result, expected, scale=1.0, tol=2e-4):
     representable = {field: d for field, d in case.degrees.items() if d < 2 or scale == 1}
     for field, value in case._replace(degrees=representable).answer(result).items():
         wanted = wide(expected[field]) * scale ** case.degrees[field]
+        wanted = wanted + len(C) * np.log(scale) * (case.function is jaxsvd.estimate_logdet)
         assert value.shape == wanted.shape and value.dtype.itemsize <= 4
         assert_close(value, wanted, tol)
 
@@ -154,6 +155,10 @@ class TestEveryCase:
     @pytest.mark.parametrize("storage", ["dense", "sparse"])
     def test_zero_gives_a_finite_answer(self, name, storage):
         case = CASES[name]
+        if name == "estimate_logdet":  # Zero alone has none, and the warning must say why.
+            with held_as(storage) as hold, pytest.warns(match="not positive definite"):
+                assert np.isnan(call(case, **each(case, hold, np.zeros_like)).value)
+            return
         with held_as(storage) as hold, jax.debug_nans(True):
             for argument, A in case.matrices.items():
                 result = call(case, **each(case, hold) | {argument: hold(A, np.zeros_like)})
@@ -262,6 +267,8 @@ ONE_BY_ONE = {
     "svdvals": 4,
     "spectral_map": pytest.approx(3.6),
     "newton_schulz": pytest.approx(1, abs=0.09),
+    **dict.fromkeys(["estimate_diagonal", "spectral_density"], 4),
+    "estimate_logdet": pytest.approx(np.log(4)),
     "sqrtm_psd": 2,
     "inv_sqrtm_psd": 0.5,
     "sketch": 4,

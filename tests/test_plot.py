@@ -34,6 +34,19 @@ def test_spectrum_marks_the_planted_rank(ax):
     assert ax.lines[1].get_xdata()[0] == 3.5
 
 
+@pytest.mark.parametrize(("w", "scale"), [([-1, 0, 0, 5], "linear"), ([1e-3, 1, 1, 9], "log")])
+def test_a_density_has_unit_area_and_peaks_at_a_repeated_value(ax, w, scale):
+    result = jaxsvd.spectral_density(np.diag(np.float64(w)), key=jax.random.key(0))
+    assert plot.density(result, ax=ax).get_xscale() == scale
+    x, y = ax.lines[0].get_data()
+    assert_close(np.trapezoid(y, np.log10(x) if scale == "log" else x), 1, 1e-4)
+    assert abs(x[y.argmax()] - w[1]) < 0.02
+    with pytest.raises(ValueError, match="width must"):
+        plot.density(result, width=0)
+    with pytest.raises(TypeError, match="result must"):
+        plot.density(w)
+
+
 def test_spectrum_without_a_shape_marks_the_stable_rank():
     ax = plot.spectrum([2, 1, 1, 0])
     assert ax.lines[1].get_xdata()[0] == 1.5

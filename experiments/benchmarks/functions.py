@@ -4,6 +4,7 @@ from functools import partial
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
+import estimators
 import formulas as F
 import inputs
 import jax
@@ -448,6 +449,9 @@ def table(k):
             ),
             MATRIX,
         ),
+        "estimate_logdet": (estimators.LOGDET, Inputs(estimators.KERNEL, estimators.LAPLACIAN)),
+        "estimate_diagonal": (estimators.DIAGONAL, Inputs(estimators.KERNEL)),
+        "spectral_density": (estimators.DENSITY, Inputs(estimators.KERNEL, grad=False)),
         "estimate_nuclear_norm": (
             of_all_values(jaxsvd.estimate_nuclear_norm, lambda S: S.sum(), L.matfree_nuclear_norm),
             MATRIX,

@@ -180,6 +180,26 @@ def grid_laplacian(shape, *, rng):
     return (_laplacian(_graph(starts, ends, nodes.size)),)
 
 
+def shifted_laplacian(shape, *, rng):
+    (L,) = grid_laplacian(shape, rng=rng)
+    return ((L + 0.01 * scipy.sparse.eye_array(L.shape[0])).tocsr(),)
+
+
+def kernel(shape, *, rng):
+    """Matern's of order 3 / 2 on points in the unit square, with a noise of 0.1."""
+    points = rng.random((shape[0], 2))
+    r = 3**0.5 * scipy.spatial.distance.cdist(points, points) / 0.2
+    return ((1 + r) * np.exp(-r) + 0.01 * np.eye(len(r)),)
+
+
+def network(shape, *, rng):
+    """Weights, and the data of ten classes; the shape is the samples, inputs and hidden units."""
+    n, d, hidden = shape
+    labels = np.eye(10)[rng.integers(10, size=n)]
+    X = labels @ normal(rng, 10, d) + normal(rng, n, d)
+    return normal(rng, (d + 10) * hidden) / d**0.5, X, labels
+
+
 def relabelling(n):
     return np.random.default_rng(1).permutation(n)
 

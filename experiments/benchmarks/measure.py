@@ -182,7 +182,7 @@ class Contest:
             made = cached(cache, row.input.key(), ["inputs.py"], row.input.arrays)
         self.inputs = [A.astype(row.dtype, copy=False) for A in made]
         self.sparse = scipy.sparse.issparse(self.inputs[0])
-        sources = ["inputs.py", "formulas.py", "spectra.py", "functions.py"]
+        sources = ["inputs.py", "formulas.py", "spectra.py", "functions.py", "estimators.py"]
         key = row.name, row.way, row.input.key()
         self.exact, self.weights, self.slopes = cached(cache, key, sources, self._reference)
         self.inputs += self.weights

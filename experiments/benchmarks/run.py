@@ -17,6 +17,7 @@ from pathlib import Path
 # PyTorch and CuPy share the card with JAX.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+import estimators
 import first_calls
 import functions
 import jax
@@ -27,7 +28,7 @@ from measure import measure
 
 HERE = Path(__file__).parent
 SECTIONS = {
-    "targets": spectra.targets,
+    "targets": lambda data, small: [*spectra.targets(data, small), *estimators.targets()],
     "shapes": spectra.shapes,
     "loosest": spectra.loosest,
     "functions": functions.functions,

@@ -82,7 +82,7 @@ class Tuning:
     norm_by_one_vector: bool = True
     """Lanczos on one vector instead of a block: 1.2 to 4 on sparse input, more if matrix-free."""
     nuclear_direct_side: int = 256
-    """Up to this short side, all the singular values cost less than an estimate of their sum."""
+    """Up to this short side, a whole spectrum costs less than an estimate of a sum over it."""
     nuclear_direct_entries: int = 2**18
     """The most entries to which sparse or matrix-free input is expanded for that."""
     nuclear_unreduced_entries: int = 2**14
@@ -93,6 +93,10 @@ class Tuning:
     """From this ``n d**2``, it comes from the Gram matrix if that is accurate: 1.9 and 1.6."""
     deflated_entries: int = 2**23
     """The most entries in the vectors that an estimator keeps, to project them out."""
+    sampled_entries: int = 2**28
+    """The most entries in an estimator's blocks of vectors, unless that is under 16 vectors."""
+    logdet_direct_side: int = 1024
+    """Up to this order, a dense Cholesky factor costs less than an estimate."""
 
     # Models.
     sampled_moments_entries: float = 2**16

@@ -22,6 +22,7 @@ from jaxsvd._base.random_blocks import as_seed, random_block
 from jaxsvd._base.results import Guarded, Unpacks, pytree, warn_if_stalled
 from jaxsvd._base.routes import tuning
 from jaxsvd._base.stacks import trace
+from jaxsvd._decompose.stacked import each_member, to_operators
 from jaxsvd._decompose.svd_core import svd_core
 from jaxsvd._estimate.norm_lanczos import lanczos_norm
 from jaxsvd._estimate.sampling import coarse_rounding, summation_eps
@@ -115,7 +116,9 @@ def _largest_jvp(
     return result, zero_from_primal(result, symbolic_zeros=True)._replace(value=slope)
 
 
-_spectral_norm = program()(largest_singular_value)
+@program()
+def _spectral_norm(op: Operator, settings: Settings) -> Guarded:
+    return each_member(lambda op: largest_singular_value(op, settings, None), op)(op)
 
 
 @entry_point
@@ -137,7 +140,7 @@ def spectral_norm(
     where the top value is simple. At a tie it is that of one pair of vectors, and at A = 0 it is 0.
 
     Args:
-        A: A dense or sparse matrix or an operator, of any shape.
+        A: A dense or sparse matrix, an operator or a stack, (..., n, d).
         key: The random start. It moves the value only within ``tol``.
         tol: The relative error; ``eps ** (2 / 3)`` by default. The true error is usually far less.
             For an operator that rounds to a half type, the default is half of ``A.eps``.
@@ -148,9 +151,9 @@ def spectral_norm(
         >>> print(jaxsvd.spectral_norm([[0, 2], [0, 0]]))
         2.0
     """
-    op = to_operator(A, "A")
+    op = to_operators(A, "A")
     settings = norm_settings(op, key=key, tol=tol, max_iters=max_iters)
-    return warn_if_stalled(_spectral_norm(op, settings, None), "spectral_norm")
+    return warn_if_stalled(_spectral_norm(op, settings), "spectral_norm")
 
 
 @pytree

@@ -23,6 +23,7 @@ from jaxsvd._base.random_blocks import as_seed, reseed
 from jaxsvd._base.results import warn_unless_converged
 from jaxsvd._base.routes import tuning
 from jaxsvd._base.stacks import real_dot
+from jaxsvd._estimate.chains import Outcome, TooWide, pool_chains
 from jaxsvd._estimate.deflation import PRODUCTS_A_ROUND, Deflation, deflate
 from jaxsvd._estimate.norm import tall
 from jaxsvd._estimate.nuclear_gradient import partial_isometry, polar_probes
@@ -30,7 +31,6 @@ from jaxsvd._estimate.sampling import (
     Batch,
     Estimate,
     Pool,
-    add_batches,
     as_budget,
     as_tol,
     coarse_rounding,
@@ -43,13 +43,11 @@ from jaxsvd._operators.lazy import Restricted
 from jaxsvd._operators.panels import by_columns
 from jaxsvd._operators.protocol import Operator
 from jaxsvd._solvers.qr import orthonormalize
-from jaxsvd._solvers.quadrature import Bracket, quadrature
+from jaxsvd._solvers.quadrature import Bracket, root_quadrature
 from jaxsvd._solvers.subspace import directional
 
 # Up to this short side, deflation's Krylov space would fill it, so there is nothing to sample.
 _FILLED_SIDE = 48
-# With a tolerance, the quadrature's bias may take this share of it, as deflation's may.
-_BIAS_SHARE = 0.4
 
 
 class NuclearNorm(NamedTuple):
@@ -113,37 +111,21 @@ def _sampled(
         bias = dimension * jnp.mean(bracket.upper - bracket.lower) / 2
         return Batch.of(dimension * (bracket.lower + bracket.upper) / 2)._replace(bias=bias)
 
-    def outcome(batch: Batch) -> tuple[Array, Array, Array]:
-        """The value, its error, and the part of the error that is too small to be worth work."""
+    def outcome(batch: Batch) -> Outcome:
         value = known.values.sum() + known.bias + batch.value
         rounding = _rounding(op, value, known.top)
-        return value, jnp.hypot(batch.stderr, batch.bias + known.bias + rounding), rounding / 4
+        return Outcome(value, jnp.hypot(batch.stderr, batch.bias + known.bias + rounding), rounding)
 
-    def draw(pool: Pool[None], seed: Array) -> Pool[None]:
-        def too_wide(bracket: Bracket) -> Array:
-            batch, iters = as_batch(bracket), 2 * bracket.steps
-            value, error, negligible = outcome(batch)
-            if tol is None:
-                # The bias may be half the error of all the batches that the budget has room for.
-                share = iters.astype(real) / allowed.astype(real)
-                wide = batch.bias > batch.stderr * jnp.sqrt(share) / 2
-            else:
-                wide = (error > value * tol) & (batch.bias > _BIAS_SHARE * value * tol)
-            return wide & (batch.bias > negligible) & (pool.num_iters + iters + 2 <= allowed)
+    def integrate(seed: Array, _: None, too_wide: TooWide, room: Array) -> Pool[None]:
+        def unfinished(bracket: Bracket) -> Array:
+            iters = 2 * bracket.steps
+            return too_wide(as_batch(bracket), iters) & (iters + 2 <= room)
 
-        bracket = quadrature(
-            rest, rest.outside(signs(seed, (d, b), op.dtype)), known.scale, too_wide
-        )
+        probes = rest.outside(signs(seed, (d, b), op.dtype))
+        bracket = root_quadrature(rest, probes, known.scale, unfinished)
         return Pool(as_batch(bracket), 2 * bracket.steps, 2 * b * bracket.steps, None)
 
-    def wanted(pool: Pool[None]) -> Array:
-        value, error, negligible = outcome(pool.total)
-        # A batch is begun only if it can go as deep as the others did.
-        depth = -(-pool.num_iters // (2 * jnp.maximum(pool.batches, 1)))
-        useful = (pool.total.stderr > negligible) & (pool.num_iters + 2 * depth <= allowed)
-        return useful if tol is None else useful & (error > value * tol)
-
-    pool = add_batches(empty_pool(real, None), seed, draw, wanted)
+    pool = pool_chains(empty_pool(real, None), seed, integrate, outcome, tol, allowed, b)
     value, error, _ = outcome(pool.total)
     costs = spent + pool.num_iters, b * spent + pool.num_matvecs
     return conclude(value * known.scale, error * known.scale, tol, *costs), known

@@ -26,11 +26,11 @@ class Estimate(Unpacks):
     """A random estimate. Unpacks as ``value, stderr``."""
 
     value: Array
-    """The estimate."""
+    """The estimate: a scalar, or the vector of `estimate_diagonal`."""
     stderr: Array
     """Its standard error, with any bound on bias and rounding added. Not differentiated."""
     converged: Array
-    """Whether the value is finite and, with ``tol``, ``stderr <= tol * abs(value)``."""
+    """Whether the value is finite and, with ``tol``, ``stderr <= tol * abs(value)``, in norm."""
     num_iters: Array
     """The block products taken."""
     num_matvecs: Array
@@ -39,12 +39,19 @@ class Estimate(Unpacks):
     _unpacks = ("value", "stderr")
 
 
+def is_within(value: Array, stderr: Array, tol: ArrayLike) -> Array:
+    """Whether an error meets the tolerance; for vectors, in norm."""
+    if value.ndim:
+        value, stderr = column_norms(jnp.stack([jnp.abs(value), stderr], axis=1))
+    return stderr <= tol * jnp.abs(value)
+
+
 def conclude(
     value: Array, stderr: Array, tol: ArrayLike | None, iters: ArrayLike, matvecs: ArrayLike
 ) -> Estimate:
     """An estimate with its flag; NaN if the value is not finite."""
-    finite, stderr = jnp.isfinite(value), lax.stop_gradient(stderr)
-    converged = finite if tol is None else finite & (stderr <= tol * jnp.abs(value))
+    finite, stderr = jnp.isfinite(value).all(), lax.stop_gradient(stderr)
+    converged = finite if tol is None else finite & is_within(value, stderr, tol)
     counts = (jnp.asarray(count, jnp.int32) for count in (iters, matvecs))
     return Estimate(nan_unless(finite, value), nan_unless(finite, stderr), converged, *counts)
 
@@ -54,11 +61,13 @@ def as_tol(tol: float | Array | None, op: Operator) -> ArrayLike | None:
     return None if tol is None else as_nonnegative(tol, "tol", op.dtype)  # type: ignore[return-value]
 
 
-def as_budget(num_matvecs: int | None, tol: float | Array | None, default: int) -> int:
+def as_budget(
+    num_matvecs: int | None, tol: float | Array | None, default: int, low: int = 16
+) -> int:
     """``num_matvecs`` where a default depends on ``tol``."""
     if num_matvecs is None:
         return default if tol is None else 2**16
-    return check_count(num_matvecs, "num_matvecs", low=16, high=MOST_MATVECS)
+    return check_count(num_matvecs, "num_matvecs", low=low, high=MOST_MATVECS)
 
 
 def coarse_rounding(op: Operator) -> float:
@@ -181,6 +190,17 @@ def add_batches(
         return merge(pool, draw(pool, reseed(seed, pool.batches)))
 
     return while_loop(lambda pool: (pool.batches == 0) | wanted(pool), add, pool)
+
+
+def affordable(op: Operator, wanted: int, copies: int) -> int:
+    """The width of a block, at most ``wanted``, if an estimator holds this many copies of it."""
+    # Past a gigabyte, an estimator gets as many vectors as the state of a few optimizers.
+    return max(1, min(wanted, max(tuning().sampled_entries // max(op.shape), 16) // copies))
+
+
+def few_samples(count: Array | int) -> Array | float:
+    """What widens the error of a mean of this many samples, which may be few and skewed."""
+    return 1 + 2.5 / (count - 1)
 
 
 def deflation_capacity(op: Operator) -> int:

@@ -37,6 +37,7 @@ from jaxsvd._base.precision import (
     times,
 )
 from jaxsvd._base.random_blocks import reseed
+from jaxsvd._estimate.dominant import worth_deflating
 from jaxsvd._estimate.sampling import Batch, mean_and_stderr, signs
 from jaxsvd._operators.protocol import Operator
 from jaxsvd._solvers.bidiagonal import normalized
@@ -138,13 +139,8 @@ def xtrace(op: Operator, seed: Array, k: int, basis: Array | None = None) -> tup
     scale = magnitude(fixed)
     plain = times(column_dots(probes, Y), 1 / scale)
 
-    # Deflation halves the samples. Where the images are nearly orthogonal it would remove less
-    # than half the variance, so the second product takes new probes instead.
-    level = lax.stop_gradient(plain).mean() / n
-    G = gram(times(fixed, 1 / scale) - times(probes, level))
-    energy = jnp.diagonal(G).real.mean()
-    overlap = jnp.where(jnp.eye(k, dtype=bool), 0, abs2(G)).sum() / k
-    deflate = overlap > 0.25 * energy * (energy + n * abs2(level))
+    # Deflation halves the samples. Where it would not pay, the second product takes new probes.
+    deflate, energy = worth_deflating(probes, times(fixed, 1 / scale))
     Q = jnp.where(deflate, times(fixed, 1 / scale), signs(reseed(seed, 1), (n, k), op.dtype))
     Q = update_if(
         deflate, lambda Q: orthonormalize(Q, basis=None if basis is None else adjoint(basis)), Q

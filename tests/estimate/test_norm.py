@@ -88,6 +88,8 @@ def test_bad_members_of_a_batch_are_nan_and_zero_is_zero(shape):
     A = np.stack([with_spectrum(shape, "slow", 0, np.float32)] * 4)
     A[0], A[1, 3, 4], A[2, 0, 0] = 0, np.inf, np.nan
     np.testing.assert_allclose(jax.vmap(spectral_norm)(A), [0, np.nan, np.nan, 1], rtol=1e-5)
+    stacked = spectral_norm(A.reshape(2, 2, *shape))
+    np.testing.assert_allclose(stacked, [[0, np.nan], [np.nan, 1]], rtol=1e-5)
 
 
 def test_new_options_compile_nothing_and_too_few_iterations_give_nan():

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import pickle
 
@@ -16,6 +17,7 @@ from jaxsvd import (
     from_matvec,
     hessian_operator,
 )
+from jaxsvd._base import routes
 from tests.estimate.estimates import EIGENVALUES, KEY, assert_honest, hidden, over_keys, symmetric
 from tests.matrices import FORMATS, assert_close, gaussian, no_compilation, scales, seeds, wide
 
@@ -96,6 +98,15 @@ def test_error_bars_cover_a_rank_that_equals_the_probes(estimate, rank):
     assert_honest(results, rank)
 
 
+@pytest.mark.parametrize(("vectors", "iters"), [(128, 4), (16, 32)])
+def test_little_memory_gives_more_and_narrower_batches(vectors, iters):
+    A = symmetric(N, "harmonic")
+    with routes.using(dataclasses.replace(routes.CPU, sampled_entries=vectors * N)):
+        results = over_keys(lambda A, key: estimate_trace(hidden(A), key=key), 100)(A)
+    assert_honest(results, np.trace(wide(A)))
+    assert np.all(results.num_iters == iters) and np.all(results.num_matvecs == 64)
+
+
 def test_the_derivative_is_unbiased():
     A, T = symmetric(N, "harmonic"), symmetric(N, "geometric", 1)
 
@@ -130,10 +141,10 @@ def test_a_large_ceiling_ends_with_the_exact_trace_and_is_differentiable():
 
 def test_an_unmet_tolerance_warns_and_new_options_compile_nothing():
     op, other = hidden(symmetric(N, "harmonic")), jax.random.key(1)
-    result = estimate_trace(op, key=KEY, tol=0.5, method="hutchinson")
+    result = estimate_trace(op, key=KEY, tol=0.5, num_matvecs=64, method="hutchinson")
     assert pickle.loads(pickle.dumps(result)).converged
     with no_compilation(), pytest.warns(ConvergenceWarning, match="raise num_matvecs"):
-        estimate_trace(op, key=other, tol=1e-4, method="hutchinson")
+        estimate_trace(op, key=other, tol=1e-4, num_matvecs=64, method="hutchinson")
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -1,0 +1,133 @@
+"""Lanczos tridiagonalization of each column on its own, with no basis, and its Gauss rule.
+
+For a Hermitian A and a unit x, the eigenvalues of the tridiagonal T are the nodes of a Gauss rule
+for ``x^H f(A) x``, and the squared first entries of its eigenvectors are the weights. As in
+`bidiagonal`, the rule survives the loss of orthogonality: a value that has converged only comes
+back in copies, which share its weight.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxsvd._base import lapack
+from jaxsvd._base.control import cond, while_loop
+from jaxsvd._base.precision import abs2, column_dots, eps, magnitude, real_dtype, reciprocal, times
+from jaxsvd._base.rare import rarely
+from jaxsvd._operators.protocol import Operator
+
+# Shapes are static, so T is padded to the first of these orders that holds it.
+_ORDERS, _USUAL_ORDER = (14, 32, 72, 162, 365), 162
+MAX_DEPTH = _ORDERS[-1]
+
+
+class Tridiagonalization(NamedTuple):
+    """The last step of each column: ``A last / scale = alpha last + beta V + ...``."""
+
+    last: Array  # (n, b)
+    V: Array  # (n, b), the next vectors. One is zero once its chain has ended.
+    alpha: Array  # (b,)
+    beta: Array  # (b,)
+    scale: Array  # A power of two that the first product sets, and 0 before it.
+
+
+def start_tridiagonalization(X: Array) -> Tridiagonalization:
+    """One chain from each column of X, whose entries are of order one."""
+    lengths = jnp.sqrt(abs2(X).sum(axis=0))
+    zeros = jnp.zeros_like(lengths)
+    return Tridiagonalization(jnp.zeros_like(X), times(X, 1 / lengths), zeros, zeros, zeros[0])
+
+
+def extend(op: Operator, chains: Tridiagonalization) -> Tridiagonalization:
+    """One product with A."""
+    V, Y = chains.V, op.matmat(chains.V)
+    scale = cond(chains.scale == 0, lambda: magnitude(Y), lambda: chains.scale)
+    Y = times(Y, 1 / scale) - times(chains.last, chains.beta)
+    alpha = column_dots(V, Y).real
+    Y -= times(V, alpha)
+    beta = jnp.sqrt(abs2(Y).sum(axis=0))
+    return Tridiagonalization(V, times(Y, reciprocal(beta)), alpha, beta, scale)
+
+
+class Recorded(NamedTuple):
+    """Chains that keep their coefficients."""
+
+    chains: Tridiagonalization
+    T: Array  # (2, b, capacity): alpha and beta of each step.
+    steps: Array
+
+
+def start_recording(X: Array, capacity: int = MAX_DEPTH) -> Recorded:
+    """`start_tridiagonalization`, with room for this many steps."""
+    T = jnp.zeros((2, X.shape[1], capacity), real_dtype(X.dtype))
+    return Recorded(start_tridiagonalization(X), T, jnp.int32(0))
+
+
+def record_step(op: Operator, state: Recorded) -> Recorded:
+    """`extend`, and keep the coefficients."""
+    chains = extend(op, state.chains)
+    column = jnp.stack([chains.alpha, chains.beta])[:, :, None]
+    T = lax.dynamic_update_slice_in_dim(state.T, column, state.steps, axis=2)
+    return Recorded(chains, T, state.steps + 1)
+
+
+def deepen(op: Operator, state: Recorded, depth: ArrayLike) -> Recorded:
+    """Go on until the chains have this many steps."""
+    return while_loop(lambda s: s.steps < depth, functools.partial(record_step, op), state)
+
+
+class GaussRule(NamedTuple):
+    """One rule a row, with ascending nodes. The padding repeats the last node, with no weight."""
+
+    nodes: Array  # (b, capacity); NaN unless the products were finite.
+    weights: Array  # (b, capacity)
+    residuals: Array  # (b, capacity): an eigenvalue lies this near to each node.
+    vectors: Array  # (b, capacity, capacity), if asked for: T's eigenvectors times their first row.
+
+
+def snap_to_zero(w: Array, rounding: float) -> Array:
+    """Eigenvalues, without the rounding that would put a zero outside the domain of a root."""
+    return jnp.where(jnp.abs(w) < 4 * rounding * jnp.abs(w).max(), 0, w)
+
+
+def _rule(state: Recorded, vectors: bool, order: int) -> GaussRule:
+    (alpha, beta), places = state.T[:, :, :order], np.arange(order, dtype=np.int32)[None]
+    # The record is zero past the last step, and a chain that meets a zero has ended.
+    length = jnp.min(jnp.where(beta == 0, places + 1, order), axis=1, keepdims=True)
+    length, finite = jnp.minimum(length, state.steps), jnp.isfinite(alpha + beta).all()
+    inside, last = places < length, places + 1 == length
+    # The padding is not coupled to T, and its eigenvalues come after T's.
+    alpha = jnp.where(inside, alpha, 4 * (jnp.abs(alpha) + beta).max() + 1)
+    diagonal, above = (finite & np.eye(order, k=k, dtype=bool)[None] for k in (0, 1))
+    coupling = jnp.where(above & (inside & ~last)[:, :, None], beta[:, :, None], 0)
+    w, E = lapack.eigh(jnp.where(diagonal, alpha[:, :, None], coupling))
+    w = jnp.where(inside, w, jnp.where(last, w, 0).sum(axis=1, keepdims=True))
+    scale, spare = jnp.where(finite, state.chains.scale, jnp.nan), (0, state.T.shape[2] - order)
+    nodes = jnp.pad(snap_to_zero(w, eps(w.dtype)) * scale, ((0, 0), spare), "edge")
+    residuals = jnp.abs((jnp.where(last, beta, 0)[:, :, None] * E).sum(axis=1)) * scale
+    weights, residuals = (jnp.pad(x, ((0, 0), spare)) for x in (E[:, 0] ** 2, residuals))
+    E = jnp.pad(E * E[:, :1], ((0, 0), spare, spare)) if vectors else nodes[:, :0]
+    return GaussRule(nodes, weights, residuals, E)
+
+
+def full_gauss_rule(state: Recorded) -> GaussRule:
+    """The rules of chains that have filled their record."""
+    return _rule(state, False, state.T.shape[2])
+
+
+def gauss_rule(state: Recorded, *, vectors: bool = False) -> GaussRule:
+    """The rules of chains of any depth up to `MAX_DEPTH`."""
+
+    def from_order(i: int) -> GaussRule:
+        here = functools.partial(_rule, state, vectors, _ORDERS[i])
+        if _ORDERS[i] == MAX_DEPTH:
+            return here()
+        deeper = state.steps > _ORDERS[i]
+        deeper = rarely(deeper, "deep chains") if _ORDERS[i] == _USUAL_ORDER else deeper
+        return cond(deeper, functools.partial(from_order, i + 1), here)
+
+    return from_order(0)
