@@ -21,7 +21,7 @@ from spectra import library
 
 import jaxsvd
 
-KERNEL = Input(inputs.kernel, (3001, 3001))
+KERNEL = Input(inputs.kernel, (4001, 4001))
 LAPLACIAN = Input(inputs.shifted_laplacian, (151, 149))
 NETWORK = Input(inputs.network, (503, 47, 37))
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 import scipy.spatial
+import scipy.special
 
 HERE = Path(__file__).parent
 TOPICS = 4
@@ -193,11 +194,16 @@ def kernel(shape, *, rng):
 
 
 def network(shape, *, rng):
-    """Weights, and the data of ten classes; the shape is the samples, inputs and hidden units."""
+    """Trained weights and data of ten classes; the shape is samples, inputs and hidden units."""
     n, d, hidden = shape
     labels = np.eye(10)[rng.integers(10, size=n)]
-    X = labels @ normal(rng, 10, d) + normal(rng, n, d)
-    return normal(rng, (d + 10) * hidden) / d**0.5, X, labels
+    X = np.abs(labels @ normal(rng, 10, d) / 2 + normal(rng, n, d))
+    W = normal(rng, d + 10, hidden) / d**0.5
+    for _ in range(300):
+        units = np.tanh(X @ W[:d])
+        errors = (scipy.special.softmax(units @ W[d:].T, axis=1) - labels) / n
+        W = W - 0.1 * np.vstack([X.T @ (errors @ W[d:] * (1 - units**2)), errors.T @ units])
+    return W.ravel(), X, labels
 
 
 def relabelling(n):

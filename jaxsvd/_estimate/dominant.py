@@ -71,12 +71,11 @@ def dominant_space(op: Operator, seed: Array, most: int, width: int, hermitian: 
     """
     n, entries, none = op.shape[0], op.num_entries, jnp.int32(0)
     # Using the space costs four passes over it, which a cheap product does not repay.
-    most = min(most, deflation_capacity(op), n // 4, n if entries is None else entries // (2 * n))
+    repaid = n if entries is None else entries // (2 * n)
+    most = min(most, deflation_capacity(op), repaid, max(n // 8, min(n // 4, 128)))
     capacity, products = max(most, 0) // width * width, 1 if hermitian else 2
-    blank, zero = jnp.zeros((capacity, n), op.dtype), jnp.zeros((), real_dtype(op.dtype))
+    blank, zero = jnp.zeros((n, capacity), op.dtype), jnp.zeros((), real_dtype(op.dtype))
     empty = Dominant(blank, blank, none, zero + 1, none, none)
-    if capacity == 0:
-        return empty
 
     def grow(state: _Growing) -> _Growing:
         space, Y = state.space, op.matmat(state.block)
@@ -85,8 +84,8 @@ def dominant_space(op: Operator, seed: Array, most: int, width: int, hermitian: 
         scale = jnp.where(first, magnitude(Y), space.scale)
         Y = times(Y, 1 / scale)
         basis, images = (
-            lax.dynamic_update_slice_in_dim(rows, jnp.where(first, 0, adjoint(X)), space.size, 0)
-            for rows, X in ((space.basis, state.block), (space.images, Y))
+            lax.dynamic_update_slice_in_dim(kept, jnp.where(first, 0, X), space.size, 1)
+            for kept, X in ((space.basis, state.block), (space.images, Y))
         )
         size, energy = jnp.where(first, 0, space.size + width), abs2(Y).sum()
         shrinking = (energy < _SHRINKING**2 * state.energy) & (size < capacity)
@@ -94,7 +93,7 @@ def dominant_space(op: Operator, seed: Array, most: int, width: int, hermitian: 
 
         def following(Y: Array) -> Array:
             W = Y if hermitian else times(op.rmatmat(Y), 1 / scale)
-            return orthonormalize(W, reseed(seed, size), adjoint(basis))
+            return orthonormalize(W, reseed(seed, size), basis)
 
         iters = space.num_iters + jnp.where(going, np.int32(products), np.int32(1))
         space = Dominant(basis, images, size, scale, width * iters, iters)
@@ -102,4 +101,6 @@ def dominant_space(op: Operator, seed: Array, most: int, width: int, hermitian: 
 
     # The probes take the salts from 0 up, and must be independent of this start.
     start = _Growing(empty, signs(reseed(seed, -1), (n, width), op.dtype), zero, jnp.bool_(True))
-    return while_loop(lambda state: state.going, grow, start).space
+    space = while_loop(lambda state: state.going, grow, start).space if capacity else empty
+    # The vectors grow as columns, which is how `orthonormalize` reads them.
+    return space._replace(basis=adjoint(space.basis), images=adjoint(space.images))

@@ -19,6 +19,7 @@ from jax.custom_derivatives import zero_from_primal
 from jax.typing import ArrayLike
 
 from jaxsvd._base import lapack
+from jaxsvd._base.blocks import take
 from jaxsvd._base.control import cond, linear_solve, replace_if
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, as_key, check_square
@@ -65,7 +66,7 @@ from jaxsvd._estimate.sampling import (
 )
 from jaxsvd._operators.conversion import stored_part, to_operator
 from jaxsvd._operators.dense import Dense
-from jaxsvd._operators.lazy import Restricted, Scaled
+from jaxsvd._operators.lazy import Restricted
 from jaxsvd._operators.protocol import Operator, Wrapper
 from jaxsvd._solvers.quadrature import Bracket, log_quadrature
 from jaxsvd._solvers.semidefinite import conjugate_gradients
@@ -85,20 +86,13 @@ def _by_cholesky(H: Array, rounding: float) -> tuple[Array, Array, Array]:
 
 
 @pytree
-class _Balanced(Scaled):
-    """`Scaled`, which passes on what freezing saves."""
-
-    def frozen(self) -> Operator:
-        return dataclasses.replace(lax.stop_gradient(self), base=self.base.frozen())
-
-
-@pytree
 class _Complement(Wrapper):
     """S, in units of the space's scale, for vectors outside V."""
 
     base: Operator
+    inverse_scale: Array
     basis: Array
-    factor: Array  # F, with ``S = base - F^H F``.
+    factor: Array  # F, with ``S = base / scale - F^H F``.
     deflated: Array
 
     def _if_deflated(self, change: Callable[[Array], Array], X: Array) -> Array:
@@ -113,7 +107,8 @@ class _Complement(Wrapper):
         return Restricted(self.base, self.basis).outside(Y)
 
     def matmat(self, X: Array) -> Array:
-        return self._if_deflated(functools.partial(self._corrected, X), self.base.matmat(X))
+        Y = times(self.base.matmat(X), self.inverse_scale)
+        return self._if_deflated(functools.partial(self._corrected, X), Y)
 
     def rmatmat(self, Y: Array) -> Array:
         return self.matmat(Y)
@@ -121,10 +116,12 @@ class _Complement(Wrapper):
 
 def _split(op: Operator, space: Dominant, *, anew: bool) -> tuple[_Complement, Array, Array]:
     """S, ``log det H`` and its rounding. With ``anew``, new images move with A."""
-    op, zero = _Balanced(op, 1 / space.scale, 1.0), jnp.zeros_like(space.scale)
+    inverse_scale, zero = 1 / space.scale, jnp.zeros_like(space.scale)
 
     def factored() -> tuple[Array, Array, Array]:
-        images = adjoint(op.matmat(adjoint(space.basis))) if anew else space.images
+        images = (
+            times(adjoint(op.matmat(adjoint(space.basis))), inverse_scale) if anew else space.images
+        )
         H = hermitian_part(space._replace(images=images).projected(1))
         L, value, error = _by_cholesky(H, op.eps)
         return matmul(lapack.lower_inverse(L), images), value, error
@@ -132,7 +129,7 @@ def _split(op: Operator, space: Dominant, *, anew: bool) -> tuple[_Complement, A
     F, value, error = replace_if(
         space.size > 0 if len(space.basis) else False, factored, (space.basis, zero, zero)
     )
-    return _Complement(op, space.basis, F, space.size > 0), value, error
+    return _Complement(op, inverse_scale, space.basis, F, space.size > 0), value, error
 
 
 def _rounding(op: Operator, value: Array) -> Array:
@@ -227,7 +224,7 @@ def _sampled_jvp(
 
 @program("budget")
 def _logdet(op: Operator, key: Array, tol: ArrayLike | None, budget: int) -> Estimate:
-    n, stored = op.shape[0], stored_part(op)[0] is not None
+    n, (stored, _) = op.shape[0], stored_part(op)
     small_dense = op.is_dense and n <= tuning().logdet_direct_side
     if costs := (0, 0) if small_dense else direct_cost(op, budget):
         A, scale, finite = rescale(hermitian_part(op.todense()))
@@ -235,13 +232,14 @@ def _logdet(op: Operator, key: Array, tol: ArrayLike | None, budget: int) -> Est
         shift = n * jnp.log(scale)
         error += 4 * eps(op.dtype) * (jnp.abs(value) + jnp.abs(shift))
         return conclude(nan_unless(finite, value + shift), error, tol, *costs)
-    hermitian, offset = op.hermitian_part(), np.zeros((), real_dtype(op.dtype))
-    if stored:
+    offset = np.zeros((), real_dtype(op.dtype))
+    if stored is not None:
         # A unit diagonal is close to the best conditioned of all scalings. Any constant one serves.
-        diagonal = lax.stop_gradient(exact_diagonal(op).real)
-        roots = lax.rsqrt(diagonal)
-        hermitian, offset = _Balanced(hermitian, roots, roots), jnp.log(diagonal).sum()
-    return _sampled(hermitian, offset, as_seed(key), tol, budget)[0]
+        diagonal = jnp.diagonal(stored.todense()) if stored.is_dense else exact_diagonal(stored)
+        diagonal = lax.stop_gradient(diagonal.real)
+        roots, offset = lax.rsqrt(diagonal), jnp.log(diagonal).sum()
+        op = stored.map_entries(lambda a, i, j: times(a, take(roots, i) * take(roots, j)))
+    return _sampled(op.hermitian_part(), offset, as_seed(key), tol, budget)[0]
 
 
 @entry_point
