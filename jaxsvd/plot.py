@@ -150,9 +150,10 @@ def density(
 
     ax = _axes(ax)
     ax.plot(10**grid if log else grid, peak * heights, linewidth=1)
-    # Copies of a node share its weight, and the faintest of them stand for no eigenvalue.
     ax.set(xscale="log" if log else "linear", yscale="log", xlabel="eigenvalue")
-    ax.set_ylim(bottom=peak * weights[weights > 1e-9].min() / 3, top=3 * peak * heights.max())
+    # The gaps fall without limit, so the axis ends a little below the extreme eigenvalues.
+    lowest = np.interp(places[[0, -1]], grid, heights).min()
+    ax.set_ylim(peak * lowest / 30, 3 * peak * heights.max())
     ax.set(ylabel="density per decade" if log else "density")
     return ax
 

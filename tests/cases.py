@@ -68,7 +68,10 @@ FUNCTIONS = {
     **case("spectral_norm_step", {"A": X}, {"value": 1, "vector": 0}, v=[1, 2, 3, 4]),
     **case("estimate_trace", {"A": C}, {"value": 1}, key=KEY),
     **case("estimate_diagonal", {"A": C}, {"value": 1}, key=KEY),
-    **case("estimate_logdet", {"A": C}, {"value": 0}, key=KEY),
+    # Its entries above 2 make a positive definite matrix too.
+    **case(
+        "estimate_logdet", {"A": C.clip(max=2) + 7 * np.eye(4, dtype="f")}, {"value": 0}, key=KEY
+    ),
     **case("spectral_density", {"A": C}, {"nodes": 1, "weights": 0}, key=KEY),
     **case("estimate_nuclear_norm", {"A": X}, {"value": 1}, key=KEY),
     **case("estimate_stable_rank", {"A": X}, {"value": 0}, key=KEY),

@@ -1,6 +1,5 @@
 """Serving through ``jax.export``: results in a signature, and transforms of any number of rows."""
 
-
 import jax
 import pandas as pd
 import pytest

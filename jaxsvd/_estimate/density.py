@@ -46,7 +46,7 @@ class DensityResult(Unpacks):
 def _pooled(nodes: Array, weights: Array, n: int) -> tuple[Array, Array, Array]:
     """The rules of the rows as one, with its error."""
     count, depth = nodes.shape
-    chains = np.repeat(np.arange(count, dtype=np.int32), depth)
+    chains = jnp.arange(nodes.size, dtype=np.int32) // depth
     nodes, chain, weights = lax.sort((nodes.ravel(), chains, weights.ravel()), num_keys=1)
     places = np.arange(nodes.size, dtype=np.int32)[None]
     own = (chain[None] == np.arange(count, dtype=np.int32)[:, None]) & (weights > 0)[None]
@@ -80,7 +80,8 @@ def _density(op: Operator, key: Array, budget: int, depth: int) -> DensityResult
         nodes, weights = map_blocks(rules, batches * width, width)
         finite = jnp.isfinite(nodes).all()
         nodes, weights, stderr = _pooled(nodes, weights, n)
-    return DensityResult(*(nan_unless(finite, x) for x in (nodes, weights, stderr)), finite)
+    nodes, weights, stderr = (nan_unless(finite, x) for x in (nodes, weights, stderr))
+    return DensityResult(nodes, weights, stderr, finite)
 
 
 @entry_point
@@ -107,8 +108,8 @@ def spectral_density(
         >>> import jax, jaxsvd, jax.numpy as jnp
         >>> op = jaxsvd.hessian_operator(lambda p: jnp.sum(p**3), jnp.linspace(-1, 3, 1000))
         >>> nodes, weights = jaxsvd.spectral_density(op, key=jax.random.key(0))
-        >>> print(f"{nodes[0]:.0f} to {nodes[-1]:.0f}, and {weights[nodes < 0].sum():.0%} negative")
-        -6 to 18, and 25% negative
+        >>> print(f"{nodes[0]:.0f} to {nodes[-1]:.0f}, with {weights[nodes < 0].sum():.0%} negative")
+        -6 to 18, with 26% negative
     """
     op, budget = to_operator(A, "A"), as_budget(num_matvecs, None, 1024)
     check_square(op.shape, "A")

@@ -49,7 +49,7 @@ class Dominant(NamedTuple):
     @property
     def used(self) -> Array:
         """Which rows hold a vector."""
-        return np.arange(len(self.basis), dtype=np.int32) < self.size
+        return jnp.arange(len(self.basis), dtype=np.int32) < self.size
 
     def projected(self, filler: Array | float) -> Array:
         """``V^H A V / scale``, with ``filler`` on the rest of the diagonal."""

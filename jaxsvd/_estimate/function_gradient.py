@@ -92,7 +92,8 @@ def response(op: Operator, f: Program, Z: Array, depth: Array) -> Response:
 
 @functools.partial(response.defjvp, symbolic_zeros=True)
 def _response_jvp(
-    primals: tuple[Operator, Program, Array, Array], tangents: tuple[Operator, ...]
+    primals: tuple[Operator, Program, Array, Array],
+    tangents: tuple[Operator, Program, Array, Array],
 ) -> tuple[Response, Response]:
     op, f, Z, depth = primals
     result = response(op, f, Z, depth)
@@ -107,7 +108,7 @@ def _response_jvp(
         op, f = both
         coefficients = matmul(transform, slopes(f, points))
 
-        def term(state: tuple[Array, Array, Array], j: Array) -> tuple[tuple[Array, ...], Array]:
+        def term(state: tuple[Array, ...], j: Array) -> tuple[tuple[Array, ...], Array]:
             def advanced(last: Array, T: Array, X: Array) -> tuple[Array, Array, Array]:
                 shifted = times(op.matmat(T) - times(T, centre), jnp.where(j, 2, 1) / radius)
                 return T, shifted - last, X + times(T, coefficients[j])
@@ -118,5 +119,5 @@ def _response_jvp(
         (*_, X), moments = scan(term, (jnp.zeros_like(Z), Z, jnp.zeros_like(Z)), orders)
         return X, matmul(transform.T, moments)
 
-    dX, moved = directional(series, (op, f), tuple(tangents[:2]))
+    dX, moved = directional(series, (op, f), tangents[:2])
     return result, Response(dX, jnp.zeros_like(nodes), jnp.pad(moved, (nodes.size - _TERMS, 0)))

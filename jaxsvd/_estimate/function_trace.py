@@ -216,7 +216,7 @@ def _sampled(
 def _sampled_jvp(
     budget: int,
     primals: tuple[Operator, Program, Array, ArrayLike | None],
-    tangents: tuple[Operator, ...],
+    tangents: tuple[Operator, Program, Array, ArrayLike | None],
 ) -> tuple[tuple[Estimate, Array], tuple[Estimate, Array]]:
     op, f, seed, tol = primals
     result = estimate, depth = _sampled(op, f, seed, tol, budget)
@@ -229,7 +229,7 @@ def _sampled_jvp(
         at_nodes = evaluate(f, lax.stop_gradient(nodes))
         return column_dots(X, op.matmat(Z)).real.mean() + jnp.sum(weights * at_nodes)
 
-    slope = directional(forms, (op, f), tuple(tangents[:2]))
+    slope = directional(forms, (op, f), tangents[:2])
     still = zero_from_primal(result, symbolic_zeros=True)
     slope = nan_unless(jnp.isfinite(estimate.value), slope)
     return result, (dataclasses.replace(still[0], value=slope), still[1])

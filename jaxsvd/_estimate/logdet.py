@@ -13,7 +13,6 @@ import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
 from jax.typing import ArrayLike
@@ -185,9 +184,9 @@ def _solve(S: _Complement, Z: Array, max_iters: int) -> Array:
         B, size, _ = rescale(fixed.outside(B))
         # The solver takes eigenvalues below 1 for zeros, so that is put far below rounding.
         gain = 1 / (magnitude(fixed.matmat(B)) * eps(B.dtype) ** 1.5)
-        regular = jnp.zeros(B.shape[1], bool)
+        regular, tol = jnp.zeros(B.shape[1], bool), jnp.asarray(_SOLVE_TOL)
         X, *_ = conjugate_gradients(
-            lambda X: times(fixed.matmat(X), gain), lambda R: R, B, regular, _SOLVE_TOL, max_iters
+            lambda X: times(fixed.matmat(X), gain), lambda R: R, B, regular, tol, max_iters
         )
         return times(times(X, gain), size)
 
@@ -232,7 +231,7 @@ def _logdet(op: Operator, key: Array, tol: ArrayLike | None, budget: int) -> Est
         shift = n * jnp.log(scale)
         error += 4 * eps(op.dtype) * (jnp.abs(value) + jnp.abs(shift))
         return conclude(nan_unless(finite, value + shift), error, tol, *costs)
-    offset = np.zeros((), real_dtype(op.dtype))
+    offset = jnp.zeros((), real_dtype(op.dtype))
     if stored is not None:
         # A unit diagonal is close to the best conditioned of all scalings. Any constant one serves.
         diagonal = jnp.diagonal(stored.todense()) if stored.is_dense else exact_diagonal(stored)

@@ -131,7 +131,7 @@ def _to_tolerance(op: Operator, seed: Array, tol: Array, budget: int, method: st
 
     def draw(pool: Pool[_Deflated], seed: Array) -> Pool[_Deflated]:
         if method == "hutchinson":
-            return _sample(op, seed, _BATCH, method)._replace(state=pool.state)
+            return Pool(*_sample(op, seed, _BATCH, method)[:3], pool.state)
         basis, size = pool.state
         batch, Q = xtrace(Restricted(Restricted(op, basis).H, basis).H, seed, k, basis)
         keep = jnp.any(Q != 0) & (size < capacity)
@@ -145,7 +145,7 @@ def _to_tolerance(op: Operator, seed: Array, tol: Array, budget: int, method: st
 
     pool = empty_pool(op.dtype, _Deflated(jnp.zeros((capacity, n), op.dtype), jnp.int32(0)))
     if method == "xnystrace":
-        pool = merge(pool, _sample(op, reseed(seed, 0), _BATCH, method)._replace(state=pool.state))
+        pool = merge(pool, Pool(*_sample(op, reseed(seed, 0), _BATCH, method)[:3], pool.state))
     pool = add_batches(
         pool, seed, draw, lambda p: unmet(p.total) & (p.num_matvecs <= limit - _BATCH)
     )

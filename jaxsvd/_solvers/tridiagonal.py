@@ -127,7 +127,7 @@ def gauss_rule(state: Recorded, *, vectors: bool = False) -> GaussRule:
         if _ORDERS[i] == MAX_DEPTH:
             return here()
         deeper = state.steps > _ORDERS[i]
-        deeper = rarely(deeper, "deep chains") if _ORDERS[i] == _USUAL_ORDER else deeper
-        return cond(deeper, functools.partial(from_order, i + 1), here)
+        flag = rarely(deeper, "deep chains") if _ORDERS[i] == _USUAL_ORDER else deeper
+        return cond(flag, functools.partial(from_order, i + 1), here)
 
     return from_order(0)
