@@ -542,6 +542,14 @@ def table(k):
     }
 
 
+def warm_step(A, V):
+    U, S, Vh = jaxsvd.randomized_svd(A, V.shape[1], key=KEY, init=V)
+    return U, S, Vh
+
+
+WARM_STEP = by_formula(warm_step, "QR step", F.top_by_warm_step, checked=itemgetter(1))
+
+
 def functions(data, small):
     for name, (case, given) in table(4 if small else 23).items():
         yield Row("functions", f"`{name}`, jitted", case, given.large, "jit")
@@ -549,6 +557,7 @@ def functions(data, small):
             yield Row("functions", f"`{name}`, grad", case, given.large, "grad")
         if given.sparse:
             yield Row("functions", f"`{name}`, sparse", case, given.sparse, prepared=given.prepared)
+    yield Row("functions", "`randomized_svd`, warm step", WARM_STEP, with_vectors(16).large, "jit")
 
 
 def loops(data, small):
