@@ -24,18 +24,22 @@ from jaxsvd._base.entry import entry_point
 from jaxsvd._base.frames import column_names, match_columns
 from jaxsvd._base.inputs import (
     Matrix,
+    Padding,
     Scalar,
     Weights,
     as_weights,
     check_count,
     check_flag,
+    host_shape,
     padded_rows,
     working_dtype,
 )
 from jaxsvd._base.origins import Origin, origin_or_zero, take_origin
+from jaxsvd._base.padding import padded_length
 from jaxsvd._base.precision import nan_unless
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import Guarded, warn_if_stalled, warn_unless_converged
+from jaxsvd._base.routes import tuning
 from jaxsvd._decompose.polar import checked_settings
 from jaxsvd._operators.centering import Leading, as_leading
 from jaxsvd._operators.conversion import as_stack_or_operator, cast
@@ -47,6 +51,8 @@ from jaxsvd._stats.affine import common_batch, with_batch
 
 Points = Array | Operator
 T = TypeVar("T")
+
+_FEWEST_POINTS = 1024
 
 
 class _Checked(NamedTuple):
@@ -60,6 +66,15 @@ class _Checked(NamedTuple):
     @property
     def inputs(self) -> dict[str, Any]:
         return {"X": self.X, "Y": self.Y, "weights": self.weights}
+
+
+def _padding(X: Matrix, Y: Matrix, weights: Weights) -> Padding | None:
+    """One set of points in space comes in any length, and a thousand cost only microseconds."""
+    padding = padded_rows(X, Y, weights=weights)
+    shapes = map(host_shape, (X, Y))
+    if padding and all(len(s) == 2 and s[1] <= tuning().point_columns for s in shapes):
+        return padding._replace(rows=padded_length(max(padding.count, _FEWEST_POINTS)))
+    return padding
 
 
 def _check(
@@ -77,7 +92,7 @@ def _check(
     # The same names are the same axes. Other names are another space, whose axes go by position.
     if (names := column_names(X)) and Counter(names) == Counter(column_names(Y)):
         Y = match_columns(Y, names, "Y")
-    padding = padded_rows(X, Y, weights=weights)
+    padding = _padding(X, Y, weights)
     rows = padding.rows if padding else None
     X, x_origin = take_origin(X, "X", weights=weights, center=translate, rows=rows)
     Y, y_origin = take_origin(Y, "Y", weights=weights, center=translate, rows=rows)

@@ -32,6 +32,7 @@ from jaxsvd._base.stacks import real_dot, squared_norm
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.lazy import Restricted, Updated
 from jaxsvd._operators.observed import Observed
+from jaxsvd._operators.protocol import Stored
 from jaxsvd._solvers.bidiagonal import (
     Bidiagonalization,
     advance,
@@ -145,7 +146,7 @@ def _filled_svd(data: Observed, A: Array, B: Array, U: Array) -> Completion:
 
 
 def _gradient_steps(
-    data: Observed, shares: Array, factors: Array, level: Array, run: _Run
+    data: Observed, shares: Array, factors: Array, residual: Stored, level: Array, run: _Run
 ) -> _Descent:
     """Preconditioned Polak-Ribiere steps on A above B, with one gradient each.
 
@@ -156,9 +157,9 @@ def _gradient_steps(
     n = data.mask.shape[0]
     in_A = jnp.arange(len(factors))[:, None] < n
 
-    def downhill_at(factors: Array) -> Array:
+    def downhill_at(factors: Array, residual: Stored | None = None) -> Array:
         A, B = factors[:n], factors[n:]
-        R = data.residual(A, B)
+        R = data.residual(A, B) if residual is None else residual
         return jnp.vstack([R.matmat(B), R.rmatmat(A)]) - times(factors, level)
 
     def step(state: _Descent) -> _Descent:
@@ -208,7 +209,7 @@ def _gradient_steps(
     zeros, zero, no = jnp.zeros_like(factors), jnp.zeros_like(level), jnp.bool_(False)
     start = _Descent(
         factors=factors,
-        downhill=downhill_at(factors),
+        downhill=downhill_at(factors, residual),
         direction=zeros,
         length=zero + 1,  # The preconditioner puts the best length near this.
         before=zeros,
@@ -275,8 +276,8 @@ def soft_impute(
         level = jnp.where(level > jnp.maximum(threshold, _LOWEST * previous), level, threshold)
         U, S, V = state.Z
         factors = times(jnp.vstack([U, V]), jnp.sqrt(S))
-        misfit = abs2(data.residual(factors[:n], factors[n:]).entries()).sum()
-        objective = misfit / 2 + level * S.sum()
+        residual = data.residual(factors[:n], factors[n:])
+        objective = abs2(residual.entries()).sum() / 2 + level * S.sum()
         small_fall = _ROUGH_FALL * objective + rounding**2
         # The entries set the scale where Z is nearly zero.
         distance = jnp.sqrt(jnp.maximum(jnp.sum(S**2), energy)) * tol
@@ -289,7 +290,7 @@ def soft_impute(
         assumed = jnp.minimum(level, state.curvature)
         long = _Run(_LONG_STEPS, _LONG_SHARE, (rounding / 8) ** 2, distance, assumed)
         run = select(state.rough, short, long)
-        descent = _gradient_steps(data, shares, factors, level, run)
+        descent = _gradient_steps(data, shares, factors, residual, level, run)
         A, B = descent.factors[:n], descent.factors[n:]
         Z = _filled_svd(data, A, B, jnp.where(S[None, :] > 0, A, U))
         waiting = jnp.where(level >= Z.S, Z.S, 0).max()
