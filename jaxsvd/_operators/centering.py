@@ -84,6 +84,10 @@ _UNRESOLVED = 0.01
 # Rows below this share of the mean weight carry at most 1% of a product's rounding between them.
 _LIGHT = 1e-4
 
+# What is left of a sparse column's squares counts only above this share of the part that its
+# anchor's error made. Such a spread is far below the spacing of the column's entries.
+_CANCELLED = 2.0**-16
+
 # The mean of this many rows is within the spread of that of them all, unless one of them is wild.
 _SAMPLE_ROWS = 256
 
@@ -326,6 +330,8 @@ def _unstored_rows(op: Stored, among: Shares) -> Array:
     """How many of these rows each column does not store."""
     if isinstance(among, Array):
         return _unstored_sum(op, among.astype(jnp.int32))
+    if isinstance(op, Sparse):
+        return _row_count(op, among) - op.column_lengths()
     stored = op.column_sums(lambda x, i, j: jnp.ones(x.shape, jnp.int32))
     return _row_count(op, among).astype(stored.dtype) - stored
 
@@ -357,10 +363,10 @@ def _unstored_share_jvp(
     return _unstored_share(op, shares), slope(shares != 0) + slope(shares == 0)
 
 
-def _column_average(op: Stored, shares: Shares) -> Callable[[ColumnMap], Array]:
-    """The weighted average down each column of a map, which counts the zeros not stored.
+def _column_averages(op: Stored, shares: Shares) -> Callable[..., list[Array]]:
+    """The weighted averages down each column of some maps, which count the zeros not stored.
 
-    For dense rows with padding, the map must send 0 to 0.
+    For dense rows with padding, a map must send 0 to 0.
     """
     d, real = op.shape[1], real_dtype(op.dtype)
     if op.is_dense:
@@ -370,17 +376,24 @@ def _column_average(op: Stored, shares: Shares) -> Callable[[ColumnMap], Array]:
     else:
         unstored = _unstored_rows(op, shares).astype(real) / _row_count(op, shares).astype(real)
 
-    def average(f: ColumnMap) -> Array:
-        if isinstance(shares, Array):
-            total = op.column_sums(lambda x, i, j: times(f(x, j), _by_row(op, shares, i)))
-        else:
-            total = op.column_sums(lambda x, i, j: f(x, j))
+    def term(f: ColumnMap, x: Array, i: Array, j: Array) -> Array:
+        return times(f(x, j), _by_row(op, shares, i)) if isinstance(shares, Array) else f(x, j)
+
+    def average(f: ColumnMap, total: Array) -> Array:
+        if not isinstance(shares, Array):
             total /= _row_count(op, shares).astype(total.dtype)
         if unstored is None:
             return total
         return total + times(f(jnp.zeros(d, op.dtype), jnp.arange(d)), unstored)
 
-    return average
+    def averages(*fs: ColumnMap) -> list[Array]:
+        terms = [functools.partial(term, f) for f in fs]
+        sums = (
+            op.several_column_sums(terms) if isinstance(op, Sparse) else map(op.column_sums, terms)
+        )
+        return list(map(average, fs, sums))
+
+    return averages
 
 
 def as_anchor(rough: Array) -> Array:
@@ -443,14 +456,22 @@ def column_moments(op: Operator, shares: Shares, center: bool) -> ColumnMoments:
         if isinstance(shares, Leading):
             shares = shares.mask(n).astype(real) / shares.length.astype(real)
         return _from_sample(op.todense(), shares)
-    average = _column_average(stored, shares)
-    mean = residue = jnp.zeros(d, op.dtype)
-    if center:
-        mean, residue = split_mean(average)
-    scales = column_scales(average(lambda x, j: jnp.abs(x)))
-    squares = average(lambda x, j: abs2(times(x - take(mean, j), take(1 / scales, j))))
-    squares -= abs2(times(residue, 1 / scales))
-    return ColumnMoments(mean, residue, jnp.where(squares < 0, 0, squares), scales)
+    averages, zeros = _column_averages(stored, shares), jnp.zeros(d, op.dtype)
+    if not center:
+        scales = column_scales(*averages(lambda x, j: jnp.abs(x)))
+        (squares,) = averages(lambda x, j: abs2(times(x, take(1 / scales, j))))
+        return ColumnMoments(zeros, zeros, squares, scales)
+    rough, sizes = averages(lambda x, j: x, lambda x, j: jnp.abs(x))
+    anchor, scales = as_anchor(rough), column_scales(sizes)
+    correction, squares = averages(
+        lambda x, j: x - take(anchor, j),
+        lambda x, j: abs2(times(x - take(anchor, j), take(1 / scales, j))),
+    )
+    # The anchor is off by a few eps, and a constant column leaves only the rounding of that.
+    excess = abs2(times(correction, 1 / scales))
+    squares -= excess
+    squares -= lax.stop_gradient(jnp.where(squares <= _CANCELLED * excess, squares, 0))
+    return ColumnMoments(*corrected(anchor, correction), squares, scales)
 
 
 class _Attempt(NamedTuple):
@@ -505,7 +526,7 @@ def _attempts(X: Array, shares: Array | None) -> ColumnMoments:
     # From the first row, the anchor of a constant column is exact at once.
     weights = shares if shares is None or not is_large else to_shares(shares[rows])
     first = X[0] if shares is None else jnp.where(shares[0] > 0, X[0], 0)
-    anchor = first + _column_average(Dense(X[rows]), weights)(lambda x, j: x - first[None])
+    anchor = first + _column_averages(Dense(X[rows]), weights)(lambda x, j: x - first[None])[0]
     sizes = jnp.abs(first) * (1 if shares is None else shares[0])
     sizes = jnp.maximum(sizes, float(info.tiny))
     # That many steps take the scale across the whole range of the type.

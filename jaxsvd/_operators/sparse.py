@@ -1,6 +1,6 @@
 """The operator of a sparse matrix."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import Array
 from jaxsvd._base.blocks import Block
 from jaxsvd._base.results import pytree
 from jaxsvd._operators.protocol import EntryMap, HermitianPart, Operator, Stored
-from jaxsvd._operators.sparse_layout import Layout, expand, sum_pieces
+from jaxsvd._operators.sparse_layout import Layout, expand, row_lengths, sum_pieces
 from jaxsvd._operators.sparse_product import sparse_product
 
 
@@ -86,6 +86,17 @@ class Sparse(Stored):
 
     def column_sums(self, f: EntryMap) -> Array:
         return sum_pieces(self._mapped_transpose(f).sum(axis=1), self.layouts[1].levels)
+
+    def several_column_sums(self, fs: Sequence[EntryMap]) -> list[Array]:
+        """`column_sums` of each map, in the kernels of one."""
+        terms = [self._mapped_transpose(f) for f in fs]
+        pieces = jnp.stack([x.astype(self.dtype) for x in terms], axis=1).sum(axis=2)
+        sums = sum_pieces(pieces, self.layouts[1].levels).T
+        return [y if x.dtype == y.dtype else y.real for x, y in zip(terms, sums, strict=True)]
+
+    def column_lengths(self) -> Array:
+        """How many entries each column stores."""
+        return row_lengths(self.layouts[1], self.shape[0])
 
     def entries(self) -> Array:
         return self.values[0]

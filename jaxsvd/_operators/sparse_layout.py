@@ -134,6 +134,19 @@ def expand(values: Array, layout: Layout, block: Block, shape: tuple[int, int]) 
     return fori_loop(jnp.int32(0), trips, write, zeros)
 
 
+def first_pieces(layout: Layout) -> Array:
+    """Where each row starts among the pieces, and where the last one ends."""
+    return functools.reduce(take, (level.pointers for level in layout.levels))
+
+
+def row_lengths(layout: Layout, d: int) -> Array:
+    """How many entries each row stores. Only its last piece can hold padding."""
+    starts, width = first_pieces(layout), layout.columns.shape[1]
+    last = take(layout.columns, jnp.maximum(starts[1:] - 1, 0))
+    padding = jnp.sum(last >= d, axis=1, dtype=jnp.int32)
+    return jnp.maximum((starts[1:] - starts[:-1]) * width - padding, 0)
+
+
 def gaps(layout: Layout, counts: Array, size: int, d: int) -> tuple[Array, Array]:
     """The rows and columns of the first ``counts[i]`` places that each row i does not store.
 
@@ -143,7 +156,7 @@ def gaps(layout: Layout, counts: Array, size: int, d: int) -> tuple[Array, Array
     pointers = jnp.pad(jnp.cumsum(counts, dtype=jnp.int32), (1, 0))
     rows = _owners(pointers, size)
     ranks = slots - take(pointers, rows)
-    starts = functools.reduce(take, (level.pointers for level in layout.levels)) * width
+    starts = first_pieces(layout) * width
     start, end = take(starts, rows), starts.at[rows + 1].get(mode="clip")
 
     # A row's entry number t has ``column - t`` gaps before it, so bisection counts those entries

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._base.control import while_loop
-from jaxsvd._base.precision import abs2, eps, matmul, times
+from jaxsvd._base.precision import abs2, diagonal, eps, matmul, times
 
 # A covariance's rounding moves its factor by a few eps times the inflation: the largest diagonal
 # entry of the inverse correlation. Past this, the rows must be read again.
@@ -71,4 +71,4 @@ def reveal_rank(R: Array, rounding: Array, priority: Array | None) -> tuple[Fact
     eye, waited = zeros + jnp.eye(d, dtype=R.dtype), jnp.zeros_like(R, jnp.int32, shape=(d,))
     start = _Elimination(R.T, eye, lengths(R.T, eye, jnp.ones(d, bool)), zeros, zeros, waited)
     end = while_loop(lambda state: (state.length > 0).any(), eliminate, start)
-    return Factors(end.Wt.T, end.F, jnp.diagonal(end.Wt) != 0), jnp.argsort(end.waited)
+    return Factors(end.Wt.T, end.F, diagonal(end.Wt) != 0), jnp.argsort(end.waited)

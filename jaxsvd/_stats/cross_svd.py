@@ -15,6 +15,7 @@ from jaxsvd._base import lapack
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import (
     adjoint,
+    diagonal,
     eps,
     inner,
     magnitude,
@@ -73,7 +74,7 @@ def _whole_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Core, Cor
     U, _, V, spectrum = core = _whole(*primals)
     dAV, C = matmul(*tangents, V), separated(core, "svd", _MAX_MOVE)
     inverse_scale = 1 / magnitude(lax.stop_gradient(spectrum.norm))
-    live = jnp.diagonal(C).real > 0
+    live = diagonal(C).real > 0
     live = live[:, None] & live[None]
     scaled = jnp.where(live, times(C, inverse_scale), jnp.eye(len(C), dtype=C.dtype))
     inverse = jnp.where(live, lapack.upper_inverse(scaled), 0)

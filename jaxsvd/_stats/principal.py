@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
 
 from jaxsvd._base.old_jax import custom_jvp
-from jaxsvd._base.precision import inner, magnitude, matmul, reciprocal, times
+from jaxsvd._base.precision import diagonal, inner, magnitude, matmul, reciprocal, times
 from jaxsvd._base.results import pytree
 from jaxsvd._base.routes import tuning
 from jaxsvd._decompose.svd_core import svd_core
@@ -127,7 +127,7 @@ def _attach_jvp(
     # C is diagonal in value only, and one step of refinement gives dC its own derivative.
     off = times(with_diagonal(core.C, jnp.zeros_like(S)), 1 / size)
     dC = times(rough - times(matmul(off, rough) + matmul(rough, off), gains), size)
-    dgrowth = jnp.where(floor >= S, jnp.diagonal(dH).real, 0)
+    dgrowth = jnp.where(floor >= S, diagonal(dH).real, 0)
 
     core = core._replace(C=separated(core, "svd", max_move)) if max_move else core
     still = zero_from_primal(core, symbolic_zeros=True)

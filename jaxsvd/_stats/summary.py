@@ -52,6 +52,7 @@ from jaxsvd._base.precision import (
     abs2,
     adjoint,
     column_norms,
+    diagonal,
     eps,
     inner,
     magnitude,
@@ -228,7 +229,7 @@ def summary_moments(s: Summary, center: bool) -> list[Moments]:
         mean = jnp.zeros_like(mean)
     scale = jnp.maximum(magnitude(rows, axis=0) * rows.any(axis=0).astype(scales.dtype), scales)
     squares = abs2(times(rows, 1 / scale)).sum(axis=0)
-    squares += jnp.diagonal(drift).real * (scales / scale) ** 2
+    squares += diagonal(drift).real * (scales / scale) ** 2
     spacing = eps(mean.dtype) * jnp.abs(lax.stop_gradient(mean[2])) + s._rounding
     dof, weight_root = s._dof * growth, jnp.sqrt(lax.stop_gradient(s.total_weight))
 
@@ -265,7 +266,7 @@ def _triangular_root(
     varies = columns.spread != 0
     (C,) = tall_products(lambda Xs: [times(centered(*Xs), 1 / scales)], [X], factors, ((0, 0),))
     W, F = lapack.cholesky_with_inverse(with_stand_ins(C, varies))
-    trusted = (abs2(W).sum(axis=1) * jnp.diagonal(C).real <= max_inflation).all()
+    trusted = (abs2(W).sum(axis=1) * diagonal(C).real <= max_inflation).all()
     return replace_if(~trusted, by_qr, times(F, jnp.where(varies, scales, 0)))
 
 

@@ -24,6 +24,7 @@ from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import (
     abs2,
     column_norms,
+    diagonal,
     eps,
     inner,
     magnitude,
@@ -106,7 +107,7 @@ def whiten(problems: Sequence[Problem], ridge: Array, in_order: bool = False) ->
     for i, (_, base) in enumerate(problems):
         # Without a ridge the ratio can be huge, and its square must stay finite.
         relative = (
-            jnp.diagonal(blocks[i]).real
+            diagonal(blocks[i]).real
             if base is None
             else (base * inverse_spreads[i]).clip(0, 1e18) ** 2
         )
@@ -212,7 +213,7 @@ def _refine(rough: tuple[Array, Array, Array], left: Array, c: _Columns) -> tupl
     left = with_stand_ins(left + inner(W1, times(W1, c.penalty[:, None])), c.varies)
     W2, F2 = lapack.cholesky_with_inverse(left)
     factors = _masked(matmul(W1, W2), matmul(F2, F1), c.varies)
-    inflation = abs2(W2).sum(axis=1) * jnp.diagonal(left).real
+    inflation = abs2(W2).sum(axis=1) * diagonal(left).real
 
     def pivoted() -> tuple[Factors, Array]:
         _, F2, shift2 = _shifted(left)
@@ -244,7 +245,7 @@ def _attach_jvp(
     for (W, F, _), dG, constant in zip(factors, dC, still, strict=False):
         half = inner(W, dG)
         whole = matmul(half, W)
-        turn = jnp.triu(whole) - jnp.diag(jnp.diagonal(whole)) / 2
+        turn = jnp.triu(whole) - jnp.diag(diagonal(whole)) / 2
         moves.append(Factors(-matmul(W, turn), half - inner(turn, F), constant.live))
         turns.append(turn)
     if T is None:
