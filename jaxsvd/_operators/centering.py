@@ -524,7 +524,9 @@ def _attempts(X: Array, shares: Array | None) -> ColumnMoments:
         )
 
     # From the first row, the anchor of a constant column is exact at once.
-    weights = shares if shares is None or not is_large else to_shares(shares[rows])
+    weights = shares
+    if shares is not None and is_large:
+        weights = shares[rows] * reciprocal(shares[rows].sum())
     first = X[0] if shares is None else jnp.where(shares[0] > 0, X[0], 0)
     anchor = first + _column_averages(Dense(X[rows]), weights)(lambda x, j: x - first[None])[0]
     sizes = jnp.abs(first) * (1 if shares is None else shares[0])

@@ -10,7 +10,7 @@ from jax import Array
 from jaxsvd._base.blocks import Block
 from jaxsvd._base.results import pytree
 from jaxsvd._operators.protocol import EntryMap, HermitianPart, Operator, Stored
-from jaxsvd._operators.sparse_layout import Layout, expand, row_lengths, sum_pieces
+from jaxsvd._operators.sparse_layout import Layout, expand, map_values, row_lengths, sum_pieces
 from jaxsvd._operators.sparse_product import sparse_product
 
 
@@ -73,10 +73,7 @@ class Sparse(Stored):
         return centres, self.column_sums(beside) / 2 + self.T.column_sums(beside) / 2
 
     def _mapped_values(self, f: EntryMap) -> Array:
-        (n, d), (columns, rows, _) = self.shape, self.layouts[0]
-        columns = columns.astype(jnp.int32)
-        mapped = f(self.values[0], jnp.minimum(rows, n - 1)[:, None], jnp.minimum(columns, d - 1))
-        return jnp.where(columns < d, mapped, 0)
+        return map_values(f, self.values[0], self.layouts[0], self.shape)
 
     def _mapped_transpose(self, f: EntryMap) -> Array:
         return self.T._mapped_values(lambda values, columns, rows: f(values, rows, columns))

@@ -72,10 +72,15 @@ def _checked(A: SparseMatrix, name: str) -> tuple[Matrix, int]:
     elif not isinstance(A, BCOO | BCSR):
         raise TypeError(f"{name} must be a BCOO or BCSR matrix, got {type(A).__name__}")
     size = math.prod(_entries_shape(A)) if isinstance(A, BCOO) else A.data.size
-    # Packing at most doubles the entries.
-    if max(2 * size, *A.shape) >= np.iinfo(np.int32).max:
-        raise ValueError(f"{name} is too large for 32-bit indices: {A.shape}, {size} entries")
+    check_size(A.shape, size, name)
     return A, size
+
+
+def check_size(shape: tuple[int, int], size: int, name: str) -> None:
+    """Refuse a matrix with more entries or a longer side than the layout can index."""
+    # Packing at most doubles the entries.
+    if max(2 * size, *shape) >= np.iinfo(np.int32).max:
+        raise ValueError(f"{name} is too large for 32-bit indices: {shape}, {size} entries")
 
 
 def _entries_shape(A: BCOO) -> tuple[int, ...]:

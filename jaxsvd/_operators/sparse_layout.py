@@ -7,6 +7,7 @@ accurate. All shapes depend on the matrix's shape and its number of entries alon
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -103,6 +104,15 @@ def pack_on_host(
     columns = spread(columns.astype(_index_type(d), copy=False), d)
     with jax.core.eval_context():
         return jax.device_put((spread(values, 0), Layout(columns, rows, levels)))  # type: ignore[arg-type]
+
+
+def map_values(
+    f: Callable[..., Array], values: Array, layout: Layout, shape: tuple[int, int]
+) -> Array:
+    """``f(values, rows, columns)``, with zeros for padding."""
+    (n, d), columns = shape, layout.columns.astype(jnp.int32)
+    mapped = f(values, jnp.minimum(layout.rows, n - 1)[:, None], jnp.minimum(columns, d - 1))
+    return jnp.where(columns < d, mapped, 0)
 
 
 def sum_pieces(X: Array, levels: tuple[Groups, ...]) -> Array:

@@ -15,6 +15,7 @@ from jaxsvd._base.inputs import (
     as_array,
     host_shape,
     is_sparse,
+    is_traced,
     padded_rows,
     working_dtype,
 )
@@ -29,6 +30,7 @@ from jaxsvd._operators.conversion import cast, to_data
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.dense_limit import FEWER_ROWS, check_dense
 from jaxsvd._operators.protocol import Operator
+from jaxsvd._operators.row_packed import for_one_product
 from jaxsvd._solvers.subspace import directional
 
 
@@ -63,6 +65,9 @@ class AffineMap(NamedTuple):
             X, origin = take_origin(
                 X, name, weights=weights, center=center, near=self.source, rows=rows
             )
+        # A derivative in the fit would need the product with the transpose.
+        if padding and weights is None and is_sparse(X) and not is_traced(self):
+            X = for_one_product(X, name)
         lazy = is_sparse(X) or isinstance(X, Operator)
         X = to_data(X, name) if lazy else as_array(X, name, keep_half=True)
         if X.shape[-1:] != (d,):
