@@ -53,9 +53,8 @@ class _RowPacked(Stored):
         return self.values
 
     def map_entries(self, f: EntryMap) -> "_RowPacked":
-        return _RowPacked(
-            map_values(f, self.values, self.layout, self.shape), self.layout, self.width
-        )
+        values = map_values(f, self.values, self.layout, self.shape)
+        return _RowPacked(values, self.layout, self.width)
 
     def _by_column(self, f: EntryMap) -> tuple[Array, Array, int]:
         columns = self.layout.columns.astype(jnp.int32)
@@ -74,9 +73,8 @@ def for_one_product(A: scipy.sparse.sparray, name: str) -> Stored:
     """Prepare a SciPy matrix by rows alone, with room enough that batches share a program."""
     A = as_compressed(A).tocsr()
     check_size(A.shape, count := max(A.nnz, 1), name)
-    size = max(
-        padded_length(count), min(1 << (count - 1).bit_length(), count + -count % _FREE_ENTRIES)
-    )
+    roomy = min(1 << (count - 1).bit_length(), count + -count % _FREE_ENTRIES)
+    size = max(padded_length(count), roomy)
     dtype = working_dtype(A.dtype)
     values = A.data if A.dtype == dtype else host_copy(A.data, dtype, name)
     return _RowPacked(*pack_on_host(values, A.indices, A.indptr, A.shape[1], size), A.shape[1])

@@ -165,8 +165,8 @@ def _dense_jvp(
             weighted = dX if shares is None else times(dX, shares[:, None])
             # On the small side of the product, the factors cost a gradient no pass over the rows.
             total += times(inner(Z[i], weighted), factors[j])
-        if moving.weights is not None and not isinstance(moving.weights, SymbolicZero):
-            total += inner(Z[i], times(Z[j], moving.weights[:, None] / 2))
+        if shares is not None and isinstance(moving.shares, Array):
+            total += inner(Z[i], times(Z[j], moving.shares[:, None] / 2))
         return total
 
     halves = {ends: half(*ends) for ends in sorted({*pairs, *(pair[::-1] for pair in pairs)})}

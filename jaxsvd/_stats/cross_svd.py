@@ -77,11 +77,8 @@ def _by_lapack_jvp(k: int, primals: tuple[Array], tangents: tuple[Array]) -> tup
     U, C, V, spectrum = core = _by_lapack(*primals, k)
     known = lax.stop_gradient(spectrum)
     inverse_scale = 1 / magnitude(known.norm)
-    A, dA, dAV = (
-        times(*primals, inverse_scale),
-        times(*tangents, inverse_scale),
-        matmul(*tangents, V),
-    )
+    A, dA = times(*primals, inverse_scale), times(*tangents, inverse_scale)
+    dAV = matmul(*tangents, V)
     outside, dV = project_out(U, times(dAV, inverse_scale)), jnp.zeros_like(V)
     if k < len(V):
         B = matmul(inner(dA, U), times(with_diagonal(C, known.values[:k]), inverse_scale))

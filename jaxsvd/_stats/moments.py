@@ -85,14 +85,19 @@ class Moments(NamedTuple):
     @property
     def roots(self) -> Array | None:
         """The square roots of the shares."""
-        if isinstance(self.shares, Leading):
-            return self.shares.mask(self.source.shape[0]).astype(self.std.dtype)
-        return None if self.shares is None else safe_sqrt(self.shares)
+        if self.padding is not None:
+            return self.padding.mask(self.source.shape[0]).astype(self.std.dtype)
+        return None if self.weights is None else safe_sqrt(self.weights)
 
     @property
     def weights(self) -> Array | None:
         """The shares, unless the rows of `centered` count equally."""
-        return None if isinstance(self.shares, Leading) else self.shares
+        return self.shares if isinstance(self.shares, Array) else None
+
+    @property
+    def padding(self) -> Leading | None:
+        """Which rows count, if the others only pad them."""
+        return None if isinstance(self.shares, Array) else self.shares
 
     @property
     def weighted(self) -> Operator:
@@ -129,7 +134,8 @@ class Moments(NamedTuple):
 def moments(op: Operator, weights: Shares, center: bool, origin: Origin | None = None) -> Moments:
     """The moments of rows that have been through `screen_rows`."""
     real = real_dtype(op.dtype)
-    count = jnp.asarray(weights.length if isinstance(weights, Leading) else op.shape[0], real)
+    padding = None if isinstance(weights, Array) else weights
+    count = jnp.asarray(op.shape[0] if padding is None else padding.length, real)
     shares, total, dof, weight_root = weights, count, count - 1, jnp.ones((), real)
     if isinstance(weights, Array):
         shares, total, largest = to_shares(weights), jnp.ones((), real), magnitude(weights)

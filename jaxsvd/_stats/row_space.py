@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxsvd._base.precision import adjoint, column_norms, matmul, nan_unless, reciprocal, times
 from jaxsvd._base.random_blocks import random_block
-from jaxsvd._operators.centering import Leading, scale
+from jaxsvd._operators.centering import scale
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.lazy import Updated
 from jaxsvd._operators.protocol import Operator
@@ -37,7 +37,7 @@ def row_space(view: Moments) -> RowSpace:
     # Rows of weight 0 are in the span too, as the fit turns towards them when they gain weight.
     data = scale(view.centered, columns=inverse_sizes(view.std))
     # Rows of padding stay zeros, which are constant columns to the whitener, and cost it nothing.
-    counted = view.shares.mask(n) if isinstance(view.shares, Leading) else jnp.ones(n, bool)
+    counted = jnp.ones(n, bool) if view.padding is None else view.padding.mask(n)
     ones = counted[:, None].astype(dtype)
     # Centred rows are dependent, which would always force the slowest factorization. Adding one
     # vector to them all cures that, and their differences still span the same space.
