@@ -172,3 +172,15 @@ def test_nearly_full_sparse_columns_meet_the_tolerance(mean, weighted):
     residuals = np.maximum(*(np.linalg.norm(R, axis=0) for R in (A @ V - U * S, A.T @ U - V * S)))
     eps = np.finfo(np.float32).eps
     assert fit.converged and (residuals <= eps ** (2 / 3) * S + 10 * eps * S[0]).all()
+
+
+def test_a_nearly_full_sparse_column_has_the_gradient_of_a_dense_one():
+    X = gaussian((600, 3)) + 100
+    X[5, 0] = X[599, 2] = 0
+    A, W = BCOO.fromdense(X), gaussian((600, 1), 1)
+
+    def loss(form, values):
+        return (jaxsvd.pca(form(BCOO((values, A.indices), shape=A.shape)), 1).scores * W).sum()
+
+    slope = jax.jit(jax.grad(loss, 1), static_argnums=0)
+    assert_close(slope(jaxsvd.as_operator, A.data), slope(BCOO.todense, A.data), 1e-9)
