@@ -65,7 +65,9 @@ def _deflate(rest: _Unsettled, found: Graded) -> _Unsettled:
     def unfinished(rest: _Unsettled) -> Array:
         log_size = jnp.log(jnp.maximum(rest.scale, jnp.finfo(rest.scale.dtype).tiny))
         error = (rest.projections + 2) * gain
-        return (rest.projections == 0) | (error > 2 * (log_size - jnp.log(found.S[0])))
+        needed = (rest.projections == 0) | (error > 2 * (log_size - jnp.log(found.S[0])))
+        # The first round, which is often the only one, has nothing to project out.
+        return needed & (found.S[0] > 0)
 
     return while_loop(unfinished, project, rest._replace(projections=jnp.zeros_like(rest.scale)))
 
@@ -98,8 +100,8 @@ def graded_svd(F: Array, live: Array) -> Graded:
         return _Round(Graded(matmul(U, Q), S + lengths * scale, Vh), rest, count)
 
     nothing = Graded(eye[:, order], jnp.zeros(len(F), F.real.dtype), jnp.zeros_like(F))
-    one = jnp.ones((), F.real.dtype)
-    start = _Round(nothing, _Unsettled(F[order], one, one), jnp.int32(0))
+    rows, scale, _ = rescale(F[order])
+    start = _Round(nothing, _Unsettled(rows, scale, jnp.zeros_like(scale)), jnp.int32(0))
     return while_loop(lambda state: state.settled < rank, one_round, start).found
 
 
