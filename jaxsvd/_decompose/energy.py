@@ -4,6 +4,7 @@ A kernel finds a fixed count of components, and marks where the share is reached
 repeats it with larger counts until one is enough. Few counts are tried, since each one compiles.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvd._base.inputs import Scalar, as_nonnegative, is_traced
+from jaxsvd._base.padding import first_rows
 from jaxsvd._base.precision import abs2, column_norms, eps, magnitude, reciprocal, times
 from jaxsvd._base.routes import direct_is_cheaper
 from jaxsvd._operators.conversion import stored_part
@@ -69,6 +71,15 @@ def relative_values(op: Operator, S: Array) -> Array:
         op = op if op.shape[0] >= op.shape[1] else op.H
         squares = map_columns(lambda E: (column_norms(op.matmat(E)) * inverse_scale) ** 2, op)
     return S * inverse_scale * reciprocal(jnp.sqrt(squares.sum()))
+
+
+def leading(result: T, rank: int | None, **axes: int) -> T:
+    """A result with each named field cut to the rank along its axis, if there is a rank."""
+    if rank is None:
+        return result
+    fields = {name: getattr(result, name) for name in axes}
+    cut = {name: first_rows(A, rank, axes[name]) for name, A in fields.items() if A is not None}
+    return dataclasses.replace(result, **cut)  # type: ignore[type-var]
 
 
 def cut_at(share: Array, relative: Array, converged: Array) -> Cut:

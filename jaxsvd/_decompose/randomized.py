@@ -33,7 +33,7 @@ from jaxsvd._base.programs import program
 from jaxsvd._base.random_blocks import as_seed, random_block
 from jaxsvd._base.results import Unpacks, pytree
 from jaxsvd._decompose.sketch import KINDS, sketch_rows
-from jaxsvd._decompose.svd import truncated_svd
+from jaxsvd._decompose.svd import right_vectors, truncated_svd
 from jaxsvd._operators.conversion import to_operator
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.dense_limit import check_dense, check_rank
@@ -251,7 +251,7 @@ def randomized_svd(
     """
     op = to_operator(A, "A")
     k = check_rank(k, op)
-    init = as_settings(op, init=adjoint(init.Vh) if hasattr(init, "Vh") else init).init
+    init = as_settings(op, init=right_vectors(init)).init
     if oversample is None:
         oversample = 10 if init is None else 0
     if num_iters is None:

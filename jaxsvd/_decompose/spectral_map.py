@@ -18,6 +18,7 @@ from jaxsvd._base.inputs import Matrix, check_flag, check_square, is_traced
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import (
     adjoint,
+    column_dots,
     eps,
     inner,
     magnitude,
@@ -32,14 +33,14 @@ from jaxsvd._base.routes import tuning
 from jaxsvd._decompose.eigsh import eigen_core
 from jaxsvd._decompose.stacked import each_member, over_stack, to_operators
 from jaxsvd._decompose.svd_core import svd_core
+from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.dense_limit import USE_FACTORS, check_dense, check_rank
 from jaxsvd._operators.protocol import Operator
-from jaxsvd._solvers.dense_spectra import eigen_pairs, product_rounding
+from jaxsvd._solvers.dense_spectra import Spectrum, eigen_pairs, product_rounding
 from jaxsvd._solvers.divided_differences import Jet
 from jaxsvd._solvers.matrix_function import matrix_function
 from jaxsvd._solvers.partial_spectrum import Settings, as_settings
-from jaxsvd._solvers.subspace import directional
-from jaxsvd._solvers.ties import split_core, with_diagonal
+from jaxsvd._solvers.ties import Triplets, split_core, with_diagonal
 
 
 class Factors(NamedTuple):
@@ -210,41 +211,54 @@ def spectral_map(
     return warn_if_stalled(_recompose_stack(op, factors, (values, slopes, bends)), "spectral_map")
 
 
-def _core_values(op: Operator, k: int, settings: Settings) -> Guarded:
+def _triplets(op: Operator, k: int, settings: Settings) -> tuple[Triplets, Spectrum]:
+    """U, S and V, with derivatives that move no value and do not turn tied vectors."""
     U, C, V, spectrum = svd_core(op, k, settings)
     known = lax.stop_gradient(spectrum)
     S = known.values[:k]
-    # A second derivative divides by the gaps, unless they are 0. So rounding is taken out of ties.
+    # The rule divides by the gaps unless they are 0, so rounding is taken out of ties.
     apart = jnp.diff(S, prepend=jnp.full_like(S[:1], jnp.inf)) < -10 * eps(S.dtype) * known.norm
-    _, moving, _ = split_core(U, with_diagonal(C, lax.cummin(jnp.where(apart, S, S[0]))), V, False)
-    S = nan_unless(known.converged, S + (moving - lax.stop_gradient(moving)))
-    return Guarded(S, ~known.converged & jnp.isfinite(known.norm))
+    U, level, V = split_core(U, with_diagonal(C, lax.cummin(jnp.where(apart, S, S[0]))), V, False)
+    return (U, S + (level - lax.stop_gradient(level)), V), known
 
 
 @custom_jvp
-def _all_values(op: Operator, settings: Settings) -> Array:
+def _all_values(A: Array) -> Array:
     """Without the vectors LAPACK takes half the time or less."""
-    A, scale, finite = rescale(_tall(op).todense())
+    A, scale, finite = rescale(A)
     return nan_unless(finite, lapack.svdvals(A) * scale)
 
 
-def _all_values_jvp(
-    primals: tuple[Operator, Settings], tangents: tuple[Operator, Settings]
-) -> tuple[Array, Array]:
-    op, settings = primals
-    dS = directional(lambda op: _core_values(op, min(op.shape), settings).value, op, tangents[0])
-    return _all_values(op, settings), dS
+@_all_values.defjvp
+def _all_values_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    U, V = _all_vectors(*primals)
+    return _all_values(*primals), column_dots(U, matmul(*tangents, V)).real
 
 
-_all_values.defjvp(_all_values_jvp, symbolic_zeros=True)
+@custom_jvp
+def _all_vectors(A: Array) -> tuple[Array, Array]:
+    """U and V, up to the signs of each pair. Only a second derivative needs the solver's rule."""
+    A, _, finite = rescale(A)
+    U, _, Vh = lapack.svd(A)
+    return U, nan_unless(finite, adjoint(Vh))
+
+
+@_all_vectors.defjvp
+def _all_vectors_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    def solved(A: Array) -> tuple[Array, Array]:
+        (U, _, V), _ = _triplets(Dense(A), A.shape[1], as_settings(Dense(A)))
+        return U, V
+
+    return jax.jvp(solved, primals, tangents)
 
 
 @program("k")
 @over_stack
 def _svdvals(op: Operator, k: int, settings: Settings) -> Guarded:
     if _suits_lapack(op, k):
-        return Guarded(_all_values(op, lax.stop_gradient(settings)), jnp.bool_(False))
-    return _core_values(op, k, settings)
+        return Guarded(_all_values(_tall(op).todense()), jnp.bool_(False))
+    (_, S, _), known = _triplets(op, k, settings)
+    return Guarded(nan_unless(known.converged, S), ~known.converged & jnp.isfinite(known.norm))
 
 
 @entry_point

@@ -1,17 +1,14 @@
 """The truncated SVD, and the best low-rank approximation."""
 
-import dataclasses
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix
-from jaxsvd._base.padding import first_rows
 from jaxsvd._base.precision import adjoint, finite_or_zero, magnitude, matmul, nan_unless, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import Guarded, Unpacks, pytree, warn_if_stalled, warn_unless_converged
-from jaxsvd._decompose.energy import Cut, as_size, cut_at, relative_values, solve_to_size
+from jaxsvd._decompose.energy import Cut, as_size, cut_at, leading, relative_values, solve_to_size
 from jaxsvd._decompose.spectral_map import kept_factors, recompose
 from jaxsvd._decompose.stacked import over_stack, stack_settings, to_operators
 from jaxsvd._decompose.svd_core import svd_core
@@ -44,6 +41,11 @@ class SVDResult(Unpacks):
     _unpacks = ("U", "S", "Vh")
 
 
+def right_vectors(init: Matrix | None) -> Matrix | None:
+    """A warm start in columns, which may be given as an earlier result."""
+    return adjoint(init.Vh) if init is not None and hasattr(init, "Vh") else init
+
+
 def _triplets(core: Core) -> SVDResult:
     U, S, V = split_core(core.U, core.C, core.V, False)
     Vh, known = adjoint(V), core.spectrum
@@ -73,12 +75,6 @@ def _svd(
     kept = cut.kept
     arrays = times(U, kept), S * kept, times(Vh, kept[:, None]), fit.residuals * kept
     return SVDResult(*arrays, fit.converged, fit.num_iters, cut.rank), cut
-
-
-def _leading(fit: SVDResult, k: int) -> SVDResult:
-    axes = {"U": -1, "S": -1, "Vh": -2, "residuals": -1}
-    cut = {name: first_rows(getattr(fit, name), k, axis) for name, axis in axes.items()}
-    return dataclasses.replace(fit, **cut)
 
 
 @entry_point
@@ -127,11 +123,10 @@ def svd(
     """
     op = to_operators(A, "A")
     size = as_size(k, max_k, op)
-    if init is not None and hasattr(init, "Vh"):
-        init = adjoint(init.Vh)
-    settings = stack_settings(op, key=key, init=init, tol=tol, max_iters=max_iters)
+    settings = stack_settings(op, key=key, init=right_vectors(init), tol=tol, max_iters=max_iters)
     fit, rank = solve_to_size(lambda k: _svd(op, k, settings, size.share), size, op)
-    return warn_unless_converged(fit if rank is None else _leading(fit, rank), "svd", A=op)
+    fit = leading(fit, rank, U=-1, S=-1, Vh=-2, residuals=-1)
+    return warn_unless_converged(fit, "svd", A=op)
 
 
 def _nearest(op: Operator, k: int, settings: Settings) -> Guarded:
