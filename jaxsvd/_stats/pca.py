@@ -14,7 +14,7 @@ from jaxsvd._base.padding import first_rows
 from jaxsvd._base.precision import adjoint, column_norms, magnitude, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static, warn_unless_converged
-from jaxsvd._operators.dense_limit import check_rank
+from jaxsvd._decompose.energy import Cut, as_size, cut_at, leading, solve_to_size
 from jaxsvd._solvers.partial_spectrum import Settings, as_settings
 from jaxsvd._solvers.ties import MAX_MOVE, phases, split_core
 from jaxsvd._stats.affine import AffineMap
@@ -46,6 +46,8 @@ class PCAResult:
     """Whether the SVD met its tolerance."""
     num_iters: Array
     """The SVD's iterations."""
+    rank: Array
+    """How many components count: k, unless that is a share. Any later ones are zero."""
     _mean: Array  # As terms; see `origins`.
     _names: Names = static()
 
@@ -75,19 +77,27 @@ def _loadings(components: Array, std: Array) -> Array:
 
 
 @program("k", "center", "standardize")
-def _pca(data: Data, k: int, center: bool, standardize: bool, settings: Settings) -> PCAResult:
+def _pca(
+    data: Data, k: int, center: bool, standardize: bool, settings: Settings, share: Array | None
+) -> tuple[PCAResult, Cut | None]:
     (view,) = moments_of(data, center)
     factors = inverse_sizes(view.std) if standardize else None
     # Ties move half as far as in `svd`, so that their squares keep its bound.
     (U, C, V, spectrum), growth = principal_axes(view, factors, k, settings, max_move=MAX_MOVE / 2)
     U, S, V = split_core(U, C, V, False)
     phase = phases(V.conj())
-    components = times(adjoint(V), phase[:, None])
 
     std, total = jnp.ones_like(view.std), view.total_std
     if standardize:
         std = jnp.where(view.std == 0, 1, view.std)
         total = column_norms(jnp.sign(view.std)[:, None])[0]
+    inverse_root = jax.lax.rsqrt(view.dof)
+    to_ratio, cut = inverse_root * inverse_sizes(total), None
+    if share is not None:
+        cut = cut_at(share, spectrum.values[:k] * to_ratio, spectrum.converged)
+        S, phase, growth = S * cut.kept, times(phase, cut.kept), growth * cut.kept
+    components = times(adjoint(V), phase[:, None])
+
     if not isinstance(data, Rows):
         scores = U[:0]
     elif data.weights is None:
@@ -99,20 +109,21 @@ def _pca(data: Data, k: int, center: bool, standardize: bool, settings: Settings
         size = magnitude(S) * factor
         return (S * factor) ** 2 + derivative_only(lambda x: x[0] * x[1] * x[1], (growth, size))
 
-    inverse_root = jax.lax.rsqrt(view.dof)
-    return PCAResult(
+    fit = PCAResult(
         components,
         variances(inverse_root),
-        variances(inverse_root * inverse_sizes(total)),
+        variances(to_ratio),
         S * view.weight_root,
         rounded(view.mean),
         std,
         scores,
         spectrum.converged & view.resolved,
         spectrum.num_iters,
+        jnp.int32(k) if cut is None else cut.rank,
         view.mean,
         None,
     )
+    return fit, cut
 
 
 def _all_scores(data: Rows, view: Moments, loadings: Array) -> Array:
@@ -130,8 +141,9 @@ def _all_scores(data: Rows, view: Moments, loadings: Array) -> Array:
 @entry_point
 def pca(
     X: Matrix,
-    k: int,
+    k: int | float | Array,
     *,
+    max_k: int | None = None,
     center: bool = True,
     standardize: bool = False,
     weights: Weights = None,
@@ -149,7 +161,9 @@ def pca(
     Args:
         X: A dense or sparse matrix or an operator, (n, d), with a sample in each row; or a
             `Summary` of one.
-        k: How many components, from 1 to ``min(n, d)``.
+        k: How many components, from 1 to ``min(n, d)``. A float between 0 and 1 asks for the fewest
+            that explain that share of the variance.
+        max_k: With a share, the size of the result, as in `svd`.
         center: Whether to subtract the column means.
         standardize: Whether to divide by the column standard deviations, which without centring
             are taken about 0.
@@ -166,9 +180,15 @@ def pca(
     """
     center, standardize = check_flag(center, "center"), check_flag(standardize, "standardize")
     data, (outline,), (names,), _, inputs = as_samples(weights, center, X=X)
-    k = check_rank(k, outline)
+    size = as_size(k, max_k, outline)
     settings = as_settings(outline, key=key, tol=tol, max_iters=max_iters)
-    fit = _pca(data, k, center, standardize, settings)
+    fit, rank = solve_to_size(
+        lambda k: _pca(data, k, center, standardize, settings, size.share), size, outline
+    )
+    vectors = dict.fromkeys(
+        ("explained_variance", "explained_variance_ratio", "singular_values"), 0
+    )
+    fit = leading(fit, rank, components=0, scores=1, **vectors)
     scores = first_rows(fit.scores, min(len(fit.scores), outline.shape[0]))
     fit = dataclasses.replace(fit, scores=scores, _names=names)
     return warn_unless_converged(fit, "pca", **inputs)

@@ -26,8 +26,9 @@ from jaxsvd._base.precision import (
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static, warn_unless_converged
 from jaxsvd._base.routes import tuning
+from jaxsvd._decompose.energy import Cut, as_size, cut_at, leading, solve_to_size
 from jaxsvd._decompose.graded_svd import graded_polar, graded_svd, principal_rows, row_polar
-from jaxsvd._operators.dense_limit import check_dense, check_rank
+from jaxsvd._operators.dense_limit import check_dense
 from jaxsvd._solvers.partial_spectrum import Settings, as_settings
 from jaxsvd._solvers.ties import phases
 from jaxsvd._stats.affine import AffineMap
@@ -111,19 +112,30 @@ def _is_narrow(view: Moments) -> bool:
 
 @program("method", "k", "center")
 def _whitening(
-    data: Data, method: str, k: int | None, ridge: Array, center: bool, settings: Settings
-) -> WhiteningResult:
+    data: Data,
+    method: str,
+    k: int | None,
+    ridge: Array,
+    center: bool,
+    settings: Settings,
+    share: Array | None,
+) -> tuple[WhiteningResult, Cut | None]:
     (view,) = moments_of(data, center)
     d, correlation, symmetric = len(view.std), method.endswith("-cor"), method.startswith("zca")
     scales = view.std if correlation else jnp.full(d, magnitude(view.std))
     base = None if correlation else view.total_std / d**0.5
 
     V, converged, num_iters, inner_scales = None, view.resolved, jnp.int32(0), scales
-    if k is not None and not _is_narrow(view):
+    cut = None
+    # A share is of the variances without the ridge, which only the truncated SVD has.
+    if k is not None and (share is not None or not _is_narrow(view)):
         # The k leading scores are whitened as data in their own right, so ties among them are safe.
         factors = inverse_sizes(scales)
         _, _, V, spectrum = principal_axes(view, factors, k, settings).core
         converged, num_iters = converged & spectrum.converged, spectrum.num_iters
+        if share is not None:
+            total = column_norms((view.std * factors)[:, None])[0] * jnp.sqrt(view.dof)
+            cut = cut_at(share, spectrum.values[:k] * inverse_sizes(total), spectrum.converged)
         rounding = column_norms(times(V, (view.rounding * factors)[:, None]))
         view = view.projected(times(V, factors[:, None]), rounding)
         inner_scales = jnp.ones_like(rounding)
@@ -150,8 +162,12 @@ def _whitening(
     forward = nan_unless(finite, times(forward, inverse_sizes(scales)[:, None]))
     backward = nan_unless(finite, times(backward, scales))
     rank = lax.min(whitener.factors.live.sum(dtype=jnp.int32), jnp.int32(k or d))
+    if cut is not None:
+        forward, backward = times(forward, cut.kept), times(backward, cut.kept[:, None])
+        axes = None if axes is None else times(axes, cut.kept[:, None])
+        rank = lax.min(rank, cut.rank)
     flags, maps = (rank, converged & finite, num_iters), (forward, backward, axes)
-    return WhiteningResult(rounded(view.mean), *flags, *maps, view.mean, None)
+    return WhiteningResult(rounded(view.mean), *flags, *maps, view.mean, None), cut
 
 
 @entry_point
@@ -159,7 +175,8 @@ def whitening(
     X: Matrix,
     *,
     method: str = "zca",
-    k: int | None = None,
+    k: int | float | Array | None = None,
+    max_k: int | None = None,
     ridge: float | Array = 0.0,
     weights: Weights = None,
     center: bool = True,
@@ -185,7 +202,10 @@ def whitening(
         X: A dense or sparse matrix or an operator, (n, d), with a sample in each row; or a
             `Summary` of one.
         method: ``"zca"``, ``"pca"``, ``"cholesky"``, ``"zca-cor"`` or ``"pca-cor"``.
-        k: Keep only the k leading directions. ZCA still returns d columns, and PCA returns k.
+        k: Keep only the k leading directions. ZCA still returns d columns, and PCA returns k. A
+            float between 0 and 1 asks for the fewest that hold that share of the variance, which
+            the ``-cor`` methods take after standardizing.
+        max_k: With a share, the size of the result, as in `svd`.
         ridge: Added to the correlation's diagonal by the ``-cor`` methods. The others add it, times
             the mean variance, to the covariance's.
         weights: One non-negative weight a row, as in `pca`.
@@ -204,11 +224,19 @@ def whitening(
     if k is not None:
         if method == "cholesky":
             raise ValueError(f"method='cholesky' takes no k, got k={k!r}; use 'pca' or 'zca'")
-        k = check_rank(k, outline)
+        size = as_size(k, max_k, outline)
+    elif max_k is not None:
+        raise ValueError(f"max_k must be left out unless k is a share, got {max_k!r} and no k")
     else:
+        size = None
         way_out = "pass k to keep the leading directions, with any method but 'cholesky'"
         check_dense((outline.shape[1],) * 2, "whitening without k", way_out, outline)
     penalty = as_nonnegative(ridge, "ridge", outline.dtype)
     settings = as_settings(outline, key=key, tol=tol, max_iters=max_iters)
-    fit = dataclasses.replace(_whitening(data, method, k, penalty, center, settings), _names=names)
+
+    def solve(k: int | None) -> tuple[WhiteningResult, Cut | None]:
+        return _whitening(data, method, k, penalty, center, settings, size and size.share)
+
+    fit, rank = (solve(None)[0], None) if size is None else solve_to_size(solve, size, outline)
+    fit = dataclasses.replace(leading(fit, rank, _forward=1, _backward=0, _axes=0), _names=names)
     return warn_unless_converged(fit, "whitening", **inputs)

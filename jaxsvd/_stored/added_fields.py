@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsvd._decompose.svd import SVDResult
+from jaxsvd._stats.pca import PCAResult
 
 Fields = dict[str, Any]
 
@@ -31,3 +32,4 @@ def _fill_on_loading(cls: type, migrate: Callable[[Fields], Fields]) -> None:
 
 
 _fill_on_loading(SVDResult, with_rank)
+_fill_on_loading(PCAResult, with_rank)

@@ -81,6 +81,10 @@ def _one_view(old: Fields) -> Fields:
     return old | {"_mean": _terms(old["mean"]), "_names": None}
 
 
+def _pca(old: Fields) -> Fields:
+    return with_rank(_one_view(old))
+
+
 def _two_views(old: Fields) -> Fields:
     means = {"_x_mean": _terms(old["x_mean"]), "_y_mean": _terms(old["y_mean"])}
     return old | means | {"_x_names": None, "_y_names": None}
@@ -161,7 +165,7 @@ _MODULES: dict[str, dict[str, Any]] = {
     "_models.coembed": {"CoembedResult": CoembedResult},
     "_models.cocluster": {"CoclusterResult": CoclusterResult},
     "_models.matching": {"MatchResult": MatchResult},
-    "_models.pca": {"PCAResult": _stand_in(PCAResult, f"{_PCA} {_STATUS}", _one_view)},
+    "_models.pca": {"PCAResult": _stand_in(PCAResult, f"{_PCA} {_STATUS}", _pca)},
     "_models.cca": {"CCAResult": _stand_in(CCAResult, f"{_TWO_VIEWS} correlations", _two_views)},
     "_models.pls": {"PLSResult": _stand_in(PLSResult, f"{_TWO_VIEWS} covariances", _two_views)},
     "_models.whitening": {

@@ -100,6 +100,38 @@ def test_derivatives_are_those_at_the_chosen_rank():
     assert_close(np.sum(jax.grad(loss)(A) * W), slope, 1e-4)
 
 
+def test_pca_keeps_a_share_of_the_weighted_standardized_variance():
+    X, weights = gaussian(SHAPE) * np.arange(1, 10) + 5, np.linspace(1, 2, 12)
+    C = np.cov(X.T, aweights=weights)
+    w = np.linalg.eigvalsh(C / np.sqrt(np.outer(np.diag(C), np.diag(C))))[::-1]
+    rank, options = fewest(np.sqrt(w), 0.8), {"standardize": True, "weights": weights}
+    fit, padded = jaxsvd.pca(X, 0.8, **options), jaxsvd.pca(X, 0.8, max_k=9, **options)
+    assert fit.rank == padded.rank == rank and fit.scores.shape == (12, rank)
+    assert_close(fit.explained_variance_ratio, w[:rank] / 9, 1e-10)
+    assert_close(padded.explained_variance, np.where(np.arange(9) < rank, w, 0), 1e-10)
+    assert_close(padded.scores, np.pad(fit.transform(X), ((0, 0), (0, 9 - rank))), 1e-10)
+    assert not padded.components[rank:].any()
+
+
+def test_whitening_keeps_a_share_of_the_variance_and_is_differentiated_there():
+    def exact(X):
+        w, V = np.linalg.eigh(np.cov(X.T))
+        return (V[:, -rank:] / np.sqrt(w[-rank:])) @ V[:, -rank:].T
+
+    X, E = with_spectrum(SHAPE, [3, 3, 2, 0.5, 0.4, 0.1]), gaussian(SHAPE, 3)
+    rank = fewest(np.linalg.svd(X - X.mean(axis=0), compute_uv=False), 0.9)
+    fit = jaxsvd.whitening(X, method="pca", k=0.9)
+    assert fit.rank == rank == 3
+    assert_close(np.cov(fit.transform(X).T), np.eye(rank), 1e-10)
+
+    def matrix(X):
+        return jaxsvd.whitening(X, k=0.9, max_k=5).matrix
+
+    W, dW = jax.jit(lambda X: jax.jvp(matrix, (X,), (E,)))(X)
+    assert_close(W, exact(X), 1e-10)
+    assert_close(dW, (exact(X + 1e-6 * E) - exact(X - 1e-6 * E)) / 2e-6, 1e-6)
+
+
 def test_mistakes_are_named():
     A = gaussian(SHAPE)
     with pytest.raises(TypeError, match="k must come with max_k"):

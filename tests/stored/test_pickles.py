@@ -61,10 +61,9 @@ def test_a_migrated_object_has_the_structure_of_a_new_one(name):
 
 def test_results_from_before_a_share_could_choose_the_rank_gain_one():
     results = pickle.loads((FORMAT_1.with_name("format2") / "without_rank.pickle").read_bytes())
-    ranks = [
-        fit.rank.tolist() for fit in (load("svd")[0], load("pca")[0], *results) if hasattr(fit, "U")
-    ]
-    assert ranks == [len(load("svd")[0].S), 2, [2, 2]]
+    assert [fit.rank.tolist() for fit in results] == [2, 2, [2, 2]]
+    (svd, _), (pca, _) = load("svd"), load("pca")
+    assert (svd.rank, pca.rank) == (len(svd.S), len(pca.components))
 
 
 def test_numpy_leaves_of_an_old_pickle_keep_float64():
