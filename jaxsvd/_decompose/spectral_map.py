@@ -170,9 +170,9 @@ def spectral_map(
     """``(U * f(S, *args)) @ Vh`` for the SVD of A, or ``V f(w, *args) V^H`` for its eigenpairs.
 
     The first two derivatives, in A and in whatever f reads, come from the divided differences of f.
-    They are exact at tied values, and at singular values of zero if ``f(0) = 0``. An infinite slope
-    counts as 0. A gradient costs a few products, and a second derivative O(k**3) scalar operations.
-    If the solver does not converge, the result is NaN, with a warning.
+    They are exact at tied values, and at singular values of zero if f is smooth as an odd function.
+    An infinite slope counts as 0. A gradient costs a few products, and a second derivative O(k**3)
+    scalar operations. If the solver does not converge, the result is NaN, with a warning.
 
     Args:
         A: A dense or sparse matrix, an operator or a stack, (..., n, d).
