@@ -174,8 +174,9 @@ def test_complex_values_give_a_unitary_evolution():
         return jaxsvd.spectral_map(H, lambda w: jnp.exp(1j * w.astype(complex)), hermitian=True)
 
     found = jax.jit(lambda H: jax.jvp(evolve, (H,), (E,)))(H)
-    for x, y in zip(found, scipy.linalg.expm_frechet(1j * H, 1j * E), strict=True):
-        assert_close(x, y, 1e-10)
+    # The exponential of this block matrix holds the value, and beside it the derivative.
+    exact = scipy.linalg.expm(1j * np.block([[H, E], [0 * H, H]]))[:4]
+    assert_close(np.hstack(found), exact, 1e-10)
 
 
 def test_a_root_of_a_singular_matrix_is_finite_and_so_is_its_gradient():
