@@ -21,7 +21,7 @@ from jaxsvd._estimate.chains import chain_count, direct_cost
 from jaxsvd._estimate.sampling import as_budget, signs
 from jaxsvd._operators.conversion import to_operator
 from jaxsvd._operators.protocol import Operator
-from jaxsvd._solvers.tridiagonal import deepen, full_gauss_rule, start_recording
+from jaxsvd._solvers.tridiagonal import deepen, gauss_rule, start_recording
 
 # A picture shows no more detail than this many nodes a chain give.
 _DEPTH = 128
@@ -75,7 +75,7 @@ def _density(op: Operator, key: Array, budget: int, depth: int) -> DensityResult
 
         def rules(block: Block) -> tuple[Array, Array]:
             probes = signs(reseed(seed, block.number), (n, width), op.dtype)
-            return full_gauss_rule(deepen(op, start_recording(probes, depth), depth))[:2]
+            return gauss_rule(deepen(op, start_recording(probes, depth), depth), full=True)[:2]
 
         nodes, weights = map_blocks(rules, batches * width, width)
         finite = jnp.isfinite(nodes).all()
@@ -108,8 +108,8 @@ def spectral_density(
         >>> import jax, jaxsvd, jax.numpy as jnp
         >>> op = jaxsvd.hessian_operator(lambda p: jnp.sum(p**3), jnp.linspace(-1, 3, 1000))
         >>> nodes, weights = jaxsvd.spectral_density(op, key=jax.random.key(0))
-        >>> print(f"{nodes[0]:.0f} to {nodes[-1]:.0f}, with {weights[nodes < 0].sum():.0%} negative")
-        -6 to 18, with 26% negative
+        >>> print(f"{nodes[0]:.0f} to {nodes[-1]:.0f}, {weights[nodes < 0].sum():.0%} negative")
+        -6 to 18, 26% negative
     """
     op, budget = to_operator(A, "A"), as_budget(num_matvecs, None, 1024)
     check_square(op.shape, "A")

@@ -16,22 +16,22 @@ from jaxsvd._base.entry import entry_point
 from jaxsvd._base.gram import tall_products
 from jaxsvd._base.inputs import Matrix, as_start, check_count
 from jaxsvd._base.old_jax import custom_jvp
-from jaxsvd._base.precision import inner, magnitude, matmul, nan_unless, times
+from jaxsvd._base.precision import column_dots, magnitude, nan_unless, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.random_blocks import as_seed, random_block
 from jaxsvd._base.results import Guarded, Unpacks, pytree, warn_if_stalled
 from jaxsvd._base.routes import tuning
-from jaxsvd._base.stacks import trace
+from jaxsvd._base.stacks import real_dot
 from jaxsvd._decompose.stacked import each_member, to_operators
 from jaxsvd._decompose.svd_core import svd_core
-from jaxsvd._estimate.norm_lanczos import lanczos_norm
+from jaxsvd._estimate.norm_lanczos import lanczos_norm, lanczos_vector
 from jaxsvd._estimate.sampling import coarse_rounding, summation_eps
 from jaxsvd._operators.conversion import to_operator
 from jaxsvd._operators.protocol import Operator
 from jaxsvd._solvers.bidiagonal import normalized
 from jaxsvd._solvers.partial_spectrum import Settings, as_settings
 from jaxsvd._solvers.squaring import dominant_projector
-from jaxsvd._solvers.subspace import Core, directional
+from jaxsvd._solvers.subspace import directional
 from jaxsvd._solvers.ties import phases
 
 
@@ -42,7 +42,7 @@ def tall(op: Operator) -> Operator:
 
 def is_solved_directly(op: Operator) -> bool:
     """Whether the norm is found to rounding, whatever the tolerance."""
-    return op.is_dense and min(op.shape) <= tuning().norm_squaring_side
+    return (op.is_dense or op.H.is_dense) and min(op.shape) <= tuning().norm_squaring_side
 
 
 def norm_settings(
@@ -62,17 +62,42 @@ def _by_one_vector(op: Operator) -> bool:
     return not is_solved_directly(op) and (tuning().norm_by_one_vector or coarse_rounding(op) > 0)
 
 
-def _by_squaring(A: Array) -> Array:
-    """The norm of a tall array to rounding, from its Gram matrix; NaN unless it is finite."""
+def _by_squaring(A: Array) -> tuple[Guarded, Array]:
+    """The norm of a tall array to rounding, from its Gram matrix, and a column that attains it."""
     scale = magnitude(A)
     (G,) = tall_products(lambda blocks: [times(blocks[0], 1 / scale)], [A], None, ((0, 0),))
-    value = jnp.sqrt(trace(matmul(G, dominant_projector(G)))) * scale
-    return nan_unless(jnp.isfinite(value), value)
+    M = dominant_projector(G)
+    value = jnp.sqrt(real_dot(G, M)) * scale
+    V = normalized(M[:, jnp.argmax(jnp.diagonal(M).real), None])[0]
+    return Guarded(nan_unless(jnp.isfinite(value), value), jnp.bool_(False)), V
 
 
-def _from_core(core: Core) -> Guarded:
-    value, converged = core.C[0, 0].real, core.spectrum.converged
-    return Guarded(nan_unless(converged, value), ~converged & jnp.isfinite(value))
+@custom_jvp
+def _top_vector(op: Operator, settings: Settings) -> tuple[Guarded, Array]:
+    """The norm of a tall operator, held constant, and its right vector as a column."""
+    if is_solved_directly(op):
+        return _by_squaring(op.todense())
+    if _by_one_vector(op):
+        return lanczos_vector(op.frozen(), settings)
+    _, C, V, spectrum = svd_core(op.frozen(), 1, settings)
+    value, converged = C[0, 0].real, spectrum.converged
+    return Guarded(nan_unless(converged, value), ~converged & jnp.isfinite(value)), V
+
+
+@functools.partial(_top_vector.defjvp, symbolic_zeros=True)
+def _top_vector_jvp(
+    primals: tuple[Operator, Settings], tangents: tuple[Operator, Settings]
+) -> tuple[tuple[Guarded, Array], tuple[Guarded, Array]]:
+    # Only a second derivative of the norm comes here. The engine's vector differs by a phase.
+    op, settings = primals
+    norm, V = _top_vector(op, settings)
+
+    def aligned(op: Operator) -> Array:
+        W = svd_core(op, 1, settings).V
+        return times(W, lax.stop_gradient(column_dots(W, V)))
+
+    still = zero_from_primal(norm, symbolic_zeros=True)
+    return (norm, V), (still, directional(aligned, op, tangents[0]))
 
 
 @custom_jvp
@@ -80,11 +105,9 @@ def largest_singular_value(op: Operator, settings: Settings, known: Array | None
     """`spectral_norm` of checked input. A positive ``known`` is the value, found elsewhere."""
 
     def solve() -> Guarded:
-        if is_solved_directly(op):
-            return Guarded(_by_squaring(tall(op).todense()), jnp.bool_(False))
         if _by_one_vector(op):
             return lanczos_norm(tall(op.frozen()), settings)
-        return _from_core(svd_core(op.frozen(), 1, settings))
+        return _top_vector(tall(op), settings)[0]
 
     if known is None:
         return solve()
@@ -95,24 +118,14 @@ def largest_singular_value(op: Operator, settings: Settings, known: Array | None
 def _largest_jvp(
     primals: tuple[Operator, Settings, Array | None], tangents: tuple[Operator, ...]
 ) -> tuple[Guarded, Guarded]:
-    # Only a derivative needs the vectors. They have their own rule, for second derivatives.
-    op, settings, _ = primals
-    core = svd_core(op, 1, settings)
-    result, along = _from_core(core), core.C[0, 0].real
-    valid = core.spectrum.converged
-    if _by_one_vector(op):
-        # The value must be the plain call's. That of the vectors is, unless the products are
-        # coarse or the top is too crowded to tell vectors apart. Any that attain it then serve.
-        fixed, settings, result = lax.stop_gradient((op, settings, result))
-        result = replace_if(
-            result.stalled | (coarse_rounding(op) > 0),
-            lambda: lanczos_norm(tall(fixed.frozen()), settings),
-            result,
-        )
-        valid = (valid | (along >= (1 - settings.tol) * result.value)) & ~result.stalled
-        result = result._replace(value=result.value + (along - lax.stop_gradient(along)))
-    slope = inner(core.U, directional(lambda op: op.matmat(core.V), op, tangents[0]))[0, 0].real
-    slope = nan_unless(valid, times(slope, along != 0))
+    op, settings, known = primals
+    result, V = _top_vector(tall(op), lax.stop_gradient(settings))
+    U, (along,) = normalized(tall(op).matmat(V))
+    value = result.value if known is None else jnp.where(known > 0, known, result.value)
+    slope = column_dots(U, directional(lambda op: tall(op).matmat(V), op, tangents[0]))[0].real
+    slope = nan_unless(jnp.isfinite(result.value), slope)
+    # The value is the plain call's, and for a second derivative it moves as ``|A v|`` does.
+    result = result._replace(value=lax.stop_gradient(value) + (along - lax.stop_gradient(along)))
     return result, zero_from_primal(result, symbolic_zeros=True)._replace(value=slope)
 
 
@@ -136,8 +149,8 @@ def spectral_norm(
     beyond A is O(n + d). On an accelerator this is ``svd(A, 1)``, with its blocks of vectors. A
     dense matrix with a short side is solved directly, to rounding.
 
-    The derivative is ``u v^H``, from the top vectors of `svd`, and needs no linear solve. It exists
-    where the top value is simple. At a tie it is that of one pair of vectors, and at A = 0 it is 0.
+    The derivative is ``u v^H``, from the same search, and needs no linear solve. It exists where
+    the top value is simple. At a tie it is that of one pair of vectors, and at A = 0 it is 0.
 
     Args:
         A: A dense or sparse matrix, an operator or a stack, (..., n, d).

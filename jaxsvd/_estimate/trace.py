@@ -19,6 +19,7 @@ from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import adjoint, column_dots, column_norms, eps
 from jaxsvd._base.programs import program
 from jaxsvd._base.random_blocks import as_seed, reseed
+from jaxsvd._base.rare import rarely
 from jaxsvd._base.results import warn_unless_converged
 from jaxsvd._estimate.chains import warn_outside_domain
 from jaxsvd._estimate.diagonal import exact_diagonal
@@ -156,7 +157,8 @@ def _to_tolerance(op: Operator, seed: Array, tol: Array, budget: int, method: st
         costs = pool.num_iters + exact.num_iters, pool.num_matvecs + exact.num_matvecs
         return _estimate(op, Pool(exact.total, *costs, None), tol)
 
-    return replace_if(unmet(pool.total), finish, sampled) if limit < budget else sampled
+    needed = rarely(unmet(pool.total), "exact trace") if limit < budget else False
+    return replace_if(needed, finish, sampled)
 
 
 @functools.partial(_to_tolerance.defjvp, symbolic_zeros=True)

@@ -84,7 +84,7 @@ def root_quadrature(
     t = np.exp(np.arange(-reach, 1.5 * reach, spacing))
 
     def step(chains: Bidiagonalization) -> tuple[Bidiagonalization, Array, Array, float]:
-        chains = advance(op, chains)
+        chains = advance(op, chains, scale)
         return chains, (chains.alpha / scale) ** 2, (chains.beta / scale) ** 2, 0.0
 
     rule = t**2, 2 / math.pi * spacing * t

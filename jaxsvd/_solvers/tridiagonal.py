@@ -21,7 +21,7 @@ from jaxsvd._base.rare import rarely
 from jaxsvd._operators.protocol import Operator
 
 # Shapes are static, so T is padded to the first of these orders that holds it.
-_ORDERS, _USUAL_ORDER = (14, 32, 72, 162, 365), 162
+_ORDERS, _USUAL_ORDER = (18, 62, 140, 365), 140
 MAX_DEPTH = _ORDERS[-1]
 
 
@@ -94,40 +94,41 @@ def snap_to_zero(w: Array, rounding: float) -> Array:
     return jnp.where(jnp.abs(w) < 4 * rounding * jnp.abs(w).max(), 0, w)
 
 
-def _rule(state: Recorded, vectors: bool, order: int) -> GaussRule:
-    (alpha, beta), places = state.T[:, :, :order], np.arange(order, dtype=np.int32)[None]
-    # The record is zero past the last step, and a chain that meets a zero has ended.
-    length = jnp.min(jnp.where(beta == 0, places + 1, order), axis=1, keepdims=True)
-    length, finite = jnp.minimum(length, state.steps), jnp.isfinite(alpha + beta).all()
-    inside, last = places < length, places + 1 == length
+def _eigenpairs(
+    alpha: Array, beta: Array, last: Array, vectors: bool, order: int
+) -> tuple[Array, Array]:
+    """Stacked, T's eigenvalues and the first and ``last`` row of its vectors; and those vectors."""
+    diagonal, above = (np.eye(order, k=k, dtype=bool)[None] for k in (0, 1))
+    coupling = jnp.where(above, beta[:, :order, None], 0)
+    w, E = lapack.eigh(jnp.where(diagonal, alpha[:, :order, None], coupling))
+    ends = jnp.take_along_axis(E, last[:, :, None], axis=1, mode="promise_in_bounds")[:, 0]
+    spare = (0, alpha.shape[1] - order)
+    rows = jnp.pad(jnp.stack([w, E[:, 0], ends]), ((0, 0), (0, 0), spare))
+    return rows, jnp.pad(E * E[:, :1], ((0, 0), spare, spare)) if vectors else w[:, :0]
+
+
+def gauss_rule(state: Recorded, *, vectors: bool = False, full: bool = False) -> GaussRule:
+    """The rules of chains with room for `MAX_DEPTH` steps, or whose record is known to be full."""
+    (alpha, beta), capacity = state.T, state.T.shape[2]
+    places, size = np.arange(capacity, dtype=np.int32)[None], (jnp.abs(alpha) + beta).max()
+    # A chain that meets a zero has ended.
+    last = jnp.min(jnp.where(beta == 0, places, state.steps - 1), axis=1, keepdims=True)
+    last, finite = jnp.minimum(last, state.steps - 1), jnp.isfinite(state.T).all()
     # The padding is not coupled to T, and its eigenvalues come after T's.
-    alpha = jnp.where(inside, alpha, 4 * (jnp.abs(alpha) + beta).max() + 1)
-    diagonal, above = (finite & np.eye(order, k=k, dtype=bool)[None] for k in (0, 1))
-    coupling = jnp.where(above & (inside & ~last)[:, :, None], beta[:, :, None], 0)
-    w, E = lapack.eigh(jnp.where(diagonal, alpha[:, :, None], coupling))
-    w = jnp.where(inside, w, jnp.where(last, w, 0).sum(axis=1, keepdims=True))
-    scale, spare = jnp.where(finite, state.chains.scale, jnp.nan), (0, state.T.shape[2] - order)
-    nodes = jnp.pad(snap_to_zero(w, eps(w.dtype)) * scale, ((0, 0), spare), "edge")
-    residuals = jnp.abs((jnp.where(last, beta, 0)[:, :, None] * E).sum(axis=1)) * scale
-    weights, residuals = (jnp.pad(x, ((0, 0), spare)) for x in (E[:, 0] ** 2, residuals))
-    E = jnp.pad(E * E[:, :1], ((0, 0), spare, spare)) if vectors else nodes[:, :0]
-    return GaussRule(nodes, weights, residuals, E)
+    diagonal = jnp.where(finite, jnp.where(places <= last, alpha, 4 * size + 1), 0)
+    coupling = jnp.where(finite & (places < last), beta, 0)
+    orders = (capacity,) if full else _ORDERS
 
-
-def full_gauss_rule(state: Recorded) -> GaussRule:
-    """The rules of chains that have filled their record."""
-    return _rule(state, False, state.T.shape[2])
-
-
-def gauss_rule(state: Recorded, *, vectors: bool = False) -> GaussRule:
-    """The rules of chains of any depth up to `MAX_DEPTH`."""
-
-    def from_order(i: int) -> GaussRule:
-        here = functools.partial(_rule, state, vectors, _ORDERS[i])
-        if _ORDERS[i] == MAX_DEPTH:
+    def from_order(i: int) -> tuple[Array, Array]:
+        here = functools.partial(_eigenpairs, diagonal, coupling, last, vectors, orders[i])
+        if orders[i] == capacity:
             return here()
-        deeper = state.steps > _ORDERS[i]
-        flag = rarely(deeper, "deep chains") if _ORDERS[i] == _USUAL_ORDER else deeper
+        deeper = state.steps > orders[i]
+        flag = rarely(deeper, "deep chains") if orders[i] == _USUAL_ORDER else deeper
         return cond(flag, functools.partial(from_order, i + 1), here)
 
-    return from_order(0)
+    (w, first, ends), E = from_order(0)
+    along = functools.partial(jnp.take_along_axis, axis=1, mode="promise_in_bounds")
+    w = snap_to_zero(along(w, jnp.minimum(places, last)), eps(w.dtype))
+    scale = jnp.where(finite, state.chains.scale, jnp.nan)
+    return GaussRule(w * scale, first**2, jnp.abs(along(beta, last) * ends) * scale, E)

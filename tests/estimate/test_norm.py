@@ -108,6 +108,17 @@ def test_gradient_is_the_top_pair_with_no_solve_and_zero_at_zero():
     assert "linear_solve" not in str(jax.make_jaxpr(gradient)(A))
 
 
+@pytest.mark.parametrize("gap", [0.3, 0.003])
+def test_gradient_is_right_whether_the_chain_is_kept_or_run_again(gap):
+    A = with_spectrum(SHAPE[::-1], np.r_[1, np.linspace(1 - gap, 0, 99)], 0, np.complex128)
+    U, _, Vh = np.linalg.svd(A)
+    assert_close(jax.grad(spectral_norm)(A), np.outer(U[:, 0], Vh[0]).conj(), 1e-8)
+
+
+def test_two_derivatives_of_a_complex_matrix_match_differences():
+    check_derivatives(spectral_norm, gaussian((4, 6), 0, np.complex128), order=2)
+
+
 def test_a_crowded_top_keeps_its_value_under_differentiation():
     A = with_spectrum((256, 256), 1 - np.linspace(0, 1, 256) ** 4, 0, np.float32)
     value, gradient = jax.value_and_grad(spectral_norm)(A)
