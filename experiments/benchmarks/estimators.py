@@ -1,7 +1,8 @@
 """Functions of a Hermitian operator: a kernel matrix, a sparse Laplacian and a network's Hessian.
 
-A value counts within three times jaxsvd's `tol`. matfree has no tolerance, so it gets the probes
-whose standard error is that small, and the fewest steps that then pass.
+A value counts within three times jaxsvd's `tol`. matfree has no tolerance, and one lucky key would
+pass with far too little. So it gets about the fewest steps and probes at which its RMS error over
+keys is as small as jaxsvd's standard error, or for the square as its tolerance.
 """
 
 from functools import partial
@@ -35,10 +36,9 @@ def quadrature(f, product, like, A, steps, probes):
     return stochtrace.estimator_monte_carlo(form, sampler)(product, KEY, A)
 
 
-def matfree(f, depths, probes, **fields):
-    plans = [{"steps": steps, "probes": probes} for steps in depths]
-    layout = BCSR.from_scipy_sparse
-    return library("matfree", f, "jax", settings=plans, needs="matfree", layout=layout, **fields)
+def matfree(f, steps, probes, ways="dense"):
+    options = {"settings": [{"steps": steps, "probes": probes}], "layout": BCSR.from_scipy_sparse}
+    return library("matfree", f, "jax", ways, needs="matfree", **options)
 
 
 def to_tolerance(ours, exact, peers, tol):
@@ -61,7 +61,8 @@ LOGDET = to_tolerance(
     jaxsvd.estimate_logdet,
     by_factoring,
     [
-        matfree(matfree_logdet, (8, 12, 18, 27, 40, 60, 90), 16, ways="dense grad sparse"),
+        matfree(matfree_logdet, 140, 32),
+        matfree(matfree_logdet, 16, 16, ways="sparse"),
         Peer("Cholesky", by_factoring, arrays="numpy jax", ways="dense grad sparse"),
     ],
     tol=2e-3,
@@ -141,7 +142,7 @@ def hessian_product(v, point):
     return jax.jvp(lambda w: jax.grad(network_loss)(w, *data), (w,), (v,))[1]
 
 
-def of_hessian(f, depths, probes, tol):
+def of_hessian(f, steps, probes, tol):
     def ours(w, X, labels, **options):
         H = jaxsvd.hessian_operator(network_loss, w, args=(X, labels))
         return jaxsvd.estimate_trace(H, f=f, **options)
@@ -155,13 +156,13 @@ def of_hessian(f, depths, probes, tol):
     def theirs(xp, *point, **plan):
         return quadrature(f, hessian_product, point[0], point, **plan)
 
-    return to_tolerance(ours, exact, [matfree(theirs, depths, probes)], tol)
+    return to_tolerance(ours, exact, [matfree(theirs, steps, probes)], tol)
 
 
 def targets():
     for name, case in {
-        "`abs`": of_hessian(jnp.abs, (8, 12, 18, 27, 40), 32, 0.01),
-        "`square`": of_hessian(jnp.square, (2,), 512, 0.01),
+        "`abs`": of_hessian(jnp.abs, 60, 200, 0.02),
+        "`square`": of_hessian(jnp.square, 2, 1200, 0.01),
     }.items():
         yield Row(
             "targets", f"`estimate_trace` of {name} of a Hessian", case, NETWORK, "jit", target=2

@@ -40,8 +40,7 @@ def evaluate(f: Program, x: Array) -> Array:
     return jax.vmap(lambda x: f([x])[0])(x.ravel()).reshape(x.shape)
 
 
-def slopes(f: Program, x: Array) -> Array:
-    """The derivative of f at each entry."""
+def _slopes(f: Program, x: Array) -> Array:
     return jax.jvp(functools.partial(evaluate, f), (x,), (jnp.ones_like(x),))[1]
 
 
@@ -76,7 +75,7 @@ def response(op: Operator, f: Program, Z: Array, depth: Array) -> Response:
 
         def solved() -> tuple[Array, Response]:
             nodes, weights, _, vectors = gauss_rule(state, vectors=True)
-            coefficients = (vectors * slopes(f, nodes)[:, None]).sum(axis=2) * n**0.5
+            coefficients = (vectors * _slopes(f, nodes)[:, None]).sum(axis=2) * n**0.5
             return coefficients, Response(X, nodes, weights)
 
         return cond(number == 0, solved, lambda: (coefficients, known._replace(X=X)))
@@ -106,7 +105,7 @@ def _response_jvp(
 
     def series(both: tuple[Operator, Program]) -> tuple[Array, Array]:
         op, f = both
-        coefficients = matmul(transform, slopes(f, points))
+        coefficients = matmul(transform, _slopes(f, points))
 
         def term(state: tuple[Array, ...], j: Array) -> tuple[tuple[Array, ...], Array]:
             def advanced(last: Array, T: Array, X: Array) -> tuple[Array, Array, Array]:

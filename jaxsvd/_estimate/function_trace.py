@@ -1,8 +1,9 @@
 """The trace of a function of a Hermitian matrix.
 
 No rule brackets a general f. So the chains deepen by half at a time, and the last change in their
-sums stands for the bias, which for a smooth f it exceeds. Across a jump in f two depths can agree
-by chance, so the weight that could lie on its wrong side is counted as well.
+sums stands for the bias, which for a smooth f it exceeds. But two depths can agree on a wrong sum:
+by chance across a jump in f, or while one node stands for a whole cluster around a kink, as for the
+absolute value of a Hessian. So f is also read across the stretch that each node could stand for.
 
 Dominant directions come out as a control variate. For any fixed C, ``z^H C z - tr(C)`` has mean
 zero; with C from the Ritz pairs of a dominant space, it is most of a sample's error.
@@ -31,7 +32,6 @@ from jaxsvd._base.precision import (
     matmul,
     nan_unless,
     real_dtype,
-    reciprocal,
 )
 from jaxsvd._base.programs import program
 from jaxsvd._base.random_blocks import as_seed, reseed
@@ -45,7 +45,7 @@ from jaxsvd._estimate.chains import (
     slope_count,
 )
 from jaxsvd._estimate.dominant import Dominant, dominant_space
-from jaxsvd._estimate.function_gradient import evaluate, response, slopes
+from jaxsvd._estimate.function_gradient import evaluate, response
 from jaxsvd._estimate.sampling import (
     Batch,
     Estimate,
@@ -113,17 +113,21 @@ def _rounding(op: Operator) -> float:
     return 8 * eps(op.dtype) + coarse_rounding(op)
 
 
-def _across_jumps(f: Program, rule: GaussRule, values: Array) -> Array:
-    """For each rule, half a bound on what it loses where f changes by more than its slopes say."""
-    gaps, steepness = jnp.diff(rule.nodes), jnp.abs(slopes(f, rule.nodes))
-    smooth = gaps * jnp.maximum(steepness[:, 1:], steepness[:, :-1])
-    jumps = jnp.fmax(jnp.abs(jnp.diff(values)) - 2 * smooth, 0)
-    # By Chebyshev's inequality, this much of a node's weight can lie past the middle of the gap.
-    right, left = (
-        rule.weights[:, side] * jnp.minimum(2 * rule.residuals[:, side] * reciprocal(gaps), 1) ** 2
-        for side in (slice(1, None), slice(-1))
-    )
-    return (jumps * jnp.maximum(left, right)).sum(axis=1) / 2
+def _unresolved(f: Program, rule: GaussRule) -> Array:
+    """For each rule, about half of what it could lose where f is rough around a node.
+
+    Fifth differences show a jump or a kink anywhere among seven points, and little of a smooth f.
+    """
+    gaps = jnp.diff(jnp.pad(rule.nodes, ((0, 0), (1, 1)), "edge"))
+    gaps = jnp.where(gaps > 0, gaps, jnp.inf)
+    reach = jnp.minimum(rule.residuals, jnp.maximum(gaps[:, 1:], gaps[:, :-1]))
+    # The stretch may leave f's domain, which most often ends at zero.
+    reaches = jnp.stack([reach, jnp.minimum(reach, 0.9 * jnp.abs(rule.nodes))])
+    points = rule.nodes[None, None] + jnp.stack([reaches * (i / 3) for i in range(-3, 4)])
+    whole, inside = jnp.abs(jnp.diff(evaluate(f, points), 5, axis=0)).sum(axis=0)
+    rough = jnp.where(jnp.isfinite(whole), whole, jnp.where(jnp.isfinite(inside), inside, 0))
+    # The differences magnify a jump up to tenfold.
+    return (rule.weights * rough).sum(axis=1) / 16
 
 
 class _Start(NamedTuple):
@@ -181,13 +185,12 @@ def _sampled(
             depth = jnp.where(before == 0, jnp.minimum(first.depth, 2 * room // 3), depth)
             chains = deepen(op, last.chains, depth)
             rule = gauss_rule(chains)
-            values = evaluate(f, rule.nodes)
-            terms = rule.weights * values + 0 * rule.nodes
+            terms = rule.weights * evaluate(f, rule.nodes) + 0 * rule.nodes
             samples, size = n * terms.sum(axis=1), n * jnp.abs(terms).sum(axis=1).max()
             moved, spread = mean_and_stderr(samples - last.samples)
             change = jnp.where(before == 0, first.change, jnp.hypot(moved, spread))
             bias = jnp.maximum(change, _STEEPEST_FALL * last.change)
-            bias = jnp.maximum(bias, n * _across_jumps(f, rule, values).mean())
+            bias = jnp.maximum(bias, n * _unresolved(f, rule).mean())
             batch = as_batch(samples)
             batch = batch._replace(stderr=batch.stderr * few_samples(b), bias=bias, size=size)
             # If f is zero at every node, they may not have reached the place where it is not.

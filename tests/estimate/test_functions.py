@@ -45,7 +45,9 @@ INDEFINITE = {
     "uniform": 2 * PLACES / N - 0.7,
     "outliers": np.where(PLACES < 6, 30 / (PLACES + 1), 0.1 * gaussian(N, 3)),
 }
-SPECTRA = DEFINITE | INDEFINITE
+# At first one positive node stands for all but the outliers, and its weight hardly changes.
+CLUSTER = np.where(PLACES < 12, 3 + PLACES, 0.02 + 0.1 * gaussian(N, 3))
+SPECTRA = DEFINITE | INDEFINITE | {"cluster around 0": CLUSTER}
 
 
 @functools.cache
@@ -126,7 +128,7 @@ traces = over_keys(magnitude_or_count, 20)
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("uniform", False), ("outliers", False), ("kernel", False), ("uniform", True)],
+    [("uniform", False), ("outliers", False), ("cluster around 0", False), ("uniform", True)],
 )
 def test_a_kink_or_a_jump_in_f_is_covered(name, count):
     w = values(name)
