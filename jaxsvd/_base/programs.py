@@ -80,6 +80,11 @@ def _run(key: Hashable, call: functools.partial, static: tuple[str, ...]) -> Any
         program = _remember(key, _compile(call, static, Branches(kept)))
 
 
+def is_eager() -> bool:
+    """Whether no transformation is tracing the caller."""
+    return get_opaque_trace_state() == _UNTRACED
+
+
 def program(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """``jax.jit`` with these static arguments, for a kernel that may be called eagerly."""
 
@@ -89,7 +94,7 @@ def program(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
 
         @functools.wraps(kernel)
         def call(*args: Any, **kwargs: Any) -> T:
-            if get_opaque_trace_state() != _UNTRACED:
+            if not is_eager():
                 return (kernel if current_report() else jitted)(*args, **kwargs)
             given = dict(zip(names, args, strict=False), **kwargs)
             fixed = [given.pop(name, None) for name in static]

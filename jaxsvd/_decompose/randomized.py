@@ -34,6 +34,7 @@ from jaxsvd._base.random_blocks import as_seed, random_block
 from jaxsvd._base.results import Unpacks, pytree
 from jaxsvd._decompose.sketch import KINDS, sketch_rows
 from jaxsvd._decompose.svd import right_vectors, truncated_svd
+from jaxsvd._decompose.zero_rows import triplets_of_padded
 from jaxsvd._operators.conversion import to_operator
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.dense_limit import check_dense, check_rank
@@ -249,16 +250,17 @@ def randomized_svd(
         >>> print(jaxsvd.randomized_svd(A, 3, key=jax.random.key(0)).S.round(4))
         [1.   0.5  0.25]
     """
-    op = to_operator(A, "A")
-    k = check_rank(k, op)
-    init = as_settings(op, init=right_vectors(init)).init
     if oversample is None:
         oversample = 10 if init is None else 0
     if num_iters is None:
         num_iters = 4 if init is None else 0
-    size = min(k + check_count(oversample, "oversample", low=0), *op.shape)
-    check_dense((max(op.shape), size), f"oversample={oversample}", "pass a smaller one", op)
-    num_iters = check_count(num_iters, "num_iters", low=0)
-    return _randomized_svd(
-        op, k, as_key(key), init, size, num_iters, check_choice(sketch, "sketch", KINDS)
-    )
+    extra = check_count(oversample, "oversample", low=0)
+    steps, kind = check_count(num_iters, "num_iters", low=0), check_choice(sketch, "sketch", KINDS)
+
+    def decompose(op: Operator) -> RandomizedSVDResult:
+        rank, start = check_rank(k, op), as_settings(op, init=right_vectors(init)).init
+        size = min(rank + extra, *op.shape)
+        check_dense((max(op.shape), size), f"oversample={extra}", "pass a smaller one", op)
+        return _randomized_svd(op, rank, as_key(key), start, size, steps, kind)
+
+    return triplets_of_padded(decompose, A, to_operator)[0]

@@ -33,6 +33,7 @@ from jaxsvd._base.routes import tuning
 from jaxsvd._decompose.eigsh import eigen_core
 from jaxsvd._decompose.stacked import each_member, over_stack, to_operators
 from jaxsvd._decompose.svd_core import svd_core
+from jaxsvd._decompose.zero_rows import with_zero_rows
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.dense_limit import USE_FACTORS, check_dense, check_rank
 from jaxsvd._operators.protocol import Operator
@@ -40,6 +41,7 @@ from jaxsvd._solvers.dense_spectra import Spectrum, eigen_pairs, product_roundin
 from jaxsvd._solvers.divided_differences import Jet
 from jaxsvd._solvers.matrix_function import matrix_function
 from jaxsvd._solvers.partial_spectrum import Settings, as_settings
+from jaxsvd._solvers.subspace import Core
 from jaxsvd._solvers.ties import Triplets, split_core, with_diagonal
 
 
@@ -211,11 +213,11 @@ def spectral_map(
     return warn_if_stalled(_recompose_stack(op, factors, (values, slopes, bends)), "spectral_map")
 
 
-def _triplets(op: Operator, k: int, settings: Settings) -> tuple[Triplets, Spectrum]:
+def _triplets(core: Core) -> tuple[Triplets, Spectrum]:
     """U, S and V, with derivatives that move no value and do not turn tied vectors."""
-    U, C, V, spectrum = svd_core(op, k, settings)
+    U, C, V, spectrum = core
     known = lax.stop_gradient(spectrum)
-    S = known.values[:k]
+    S = known.values[: len(C)]
     # The rule divides by the gaps unless they are 0, so rounding is taken out of ties.
     apart = jnp.diff(S, prepend=jnp.full_like(S[:1], jnp.inf)) < -10 * eps(S.dtype) * known.norm
     U, level, V = split_core(U, with_diagonal(C, lax.cummin(jnp.where(apart, S, S[0]))), V, False)
@@ -231,25 +233,9 @@ def _all_values(A: Array) -> Array:
 
 @_all_values.defjvp
 def _all_values_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    U, V = _all_vectors(*primals)
+    op = Dense(*primals)
+    (U, _, V), _ = _triplets(svd_core(op, op.shape[1], as_settings(op), by_lapack=True))
     return _all_values(*primals), column_dots(U, matmul(*tangents, V)).real
-
-
-@custom_jvp
-def _all_vectors(A: Array) -> tuple[Array, Array]:
-    """U and V, up to the signs of each pair. Only a second derivative needs the solver's rule."""
-    A, _, finite = rescale(A)
-    U, _, Vh = lapack.svd(A)
-    return U, nan_unless(finite, adjoint(Vh))
-
-
-@_all_vectors.defjvp
-def _all_vectors_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
-    def solved(A: Array) -> tuple[Array, Array]:
-        (U, _, V), _ = _triplets(Dense(A), A.shape[1], as_settings(Dense(A)))
-        return U, V
-
-    return jax.jvp(solved, primals, tangents)
 
 
 @program("k")
@@ -257,7 +243,7 @@ def _all_vectors_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any
 def _svdvals(op: Operator, k: int, settings: Settings) -> Guarded:
     if _suits_lapack(op, k):
         return Guarded(_all_values(_tall(op).todense()), jnp.bool_(False))
-    (_, S, _), known = _triplets(op, k, settings)
+    (_, S, _), known = _triplets(svd_core(op, k, settings))
     return Guarded(nan_unless(known.converged, S), ~known.converged & jnp.isfinite(known.norm))
 
 
@@ -287,7 +273,7 @@ def svdvals(
         >>> print(jaxsvd.svdvals([[3, 1], [1, 3]]).round(4))
         [4. 2.]
     """
-    op = to_operators(A, "A")
+    op = to_operators(with_zero_rows(A)[0], "A")
     k = check_rank(min(op.shape) if k is None else k, op)
     settings = as_settings(op, key=key, tol=tol, max_iters=max_iters)
     return warn_if_stalled(_svdvals(op, k, settings), "svdvals")

@@ -5,6 +5,7 @@ from jax import Array, lax
 
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix
+from jaxsvd._base.padding import first_rows
 from jaxsvd._base.precision import adjoint, finite_or_zero, magnitude, matmul, nan_unless, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import Guarded, Unpacks, pytree, warn_if_stalled, warn_unless_converged
@@ -12,6 +13,7 @@ from jaxsvd._decompose.energy import Cut, as_size, cut_at, leading, relative_val
 from jaxsvd._decompose.spectral_map import kept_factors, recompose
 from jaxsvd._decompose.stacked import over_stack, stack_settings, to_operators
 from jaxsvd._decompose.svd_core import svd_core
+from jaxsvd._decompose.zero_rows import triplets_of_padded, with_zero_rows
 from jaxsvd._operators.dense_limit import USE_FACTORS, check_dense
 from jaxsvd._operators.protocol import Operator
 from jaxsvd._solvers.partial_spectrum import Settings, as_settings
@@ -121,11 +123,14 @@ def svd(
         >>> print(S, U.shape, Vh.shape)
         [4. 3.] (4, 2) (2, 4)
     """
-    op = to_operators(A, "A")
-    size = as_size(k, max_k, op)
-    settings = stack_settings(op, key=key, init=right_vectors(init), tol=tol, max_iters=max_iters)
-    fit, rank = solve_to_size(lambda k: _svd(op, k, settings, size.share), size, op)
-    fit = leading(fit, rank, U=-1, S=-1, Vh=-2, residuals=-1)
+
+    def decompose(op: Operator) -> SVDResult:
+        size, start = as_size(k, max_k, op), right_vectors(init)
+        settings = stack_settings(op, key=key, init=start, tol=tol, max_iters=max_iters)
+        fit, rank = solve_to_size(lambda k: _svd(op, k, settings, size.share), size, op)
+        return leading(fit, rank, U=-1, S=-1, Vh=-2, residuals=-1)
+
+    fit, op = triplets_of_padded(decompose, A, to_operators)
     return warn_unless_converged(fit, "svd", A=op)
 
 
@@ -177,9 +182,10 @@ def low_rank(
         [[2. 2.]
          [2. 2.]]
     """
+    A, count = with_zero_rows(A)
     op = to_operators(A, "A")
-    size = as_size(k, max_k, op)
-    check_dense(op.shape, "low_rank", USE_FACTORS, op)
+    size, shape = as_size(k, max_k, op), (count or op.shape[0], op.shape[1])
+    check_dense(shape, "low_rank", USE_FACTORS, op)
     settings = as_settings(op, key=key, tol=tol, max_iters=max_iters)
     nearest, _ = solve_to_size(lambda k: _low_rank(op, k, settings, size.share), size, op)
-    return warn_if_stalled(nearest, "low_rank")
+    return first_rows(warn_if_stalled(nearest, "low_rank"), shape[0], axis=-2)

@@ -18,44 +18,66 @@ from jax.custom_derivatives import zero_from_primal
 
 from jaxsvd._base import lapack
 from jaxsvd._base.old_jax import custom_jvp
-from jaxsvd._base.precision import diagonal, inner, magnitude, matmul, times
+from jaxsvd._base.precision import (
+    adjoint,
+    diagonal,
+    eps,
+    inner,
+    magnitude,
+    matmul,
+    nan_unless,
+    rescale,
+    times,
+)
 from jaxsvd._operators.protocol import Operator
-from jaxsvd._solvers.dense_spectra import product_rounding
+from jaxsvd._solvers.dense_spectra import Spectrum, product_rounding
 from jaxsvd._solvers.partial_spectrum import Settings
 from jaxsvd._solvers.qr import project_out
 from jaxsvd._solvers.subspace import Core, directional, separated, solve_core, turning_rate
 from jaxsvd._solvers.ties import with_diagonal
 
 
-def svd_core(op: Operator, k: int, settings: Settings, *, max_move: float = 0.0) -> Core:
+def svd_core(
+    op: Operator, k: int, settings: Settings, *, max_move: float = 0.0, by_lapack: bool = False
+) -> Core:
     """The best rank-k approximation; NaN for non-finite input.
 
     With ``max_move``, a derivative is taken at the nearby matrix whose kept values are distinct and
-    positive, which `split_core` needs. See `separate_ties`.
+    positive, which `split_core` needs. See `separate_ties`. With ``by_lapack``, a full SVD of a
+    small matrix stands as it is, with nothing to search for or to polish, which halves the program.
     """
     settings = lax.stop_gradient(settings)
     if op.shape[0] >= op.shape[1]:
-        return _tall(op, settings, k, max_move)
+        return _tall(op, settings, k, max_move, by_lapack)
     if settings.init is not None:
         settings = settings._replace(init=op.frozen().matmat(settings.init))
-    V, C, U, spectrum = _tall(op.H, settings, k, max_move)
+    V, C, U, spectrum = _tall(op.H, settings, k, max_move, by_lapack)
     return Core(U, C.conj().T, V, spectrum)
 
 
-@functools.partial(custom_jvp, nondiff_argnums=(2, 3))
-def _tall(op: Operator, settings: Settings, k: int, max_move: float) -> Core:
-    return solve_core(op.frozen(), k, "svd", settings)
+@functools.partial(custom_jvp, nondiff_argnums=(2, 3, 4))
+def _tall(op: Operator, settings: Settings, k: int, max_move: float, by_lapack: bool) -> Core:
+    if not by_lapack:
+        return solve_core(op.frozen(), k, "svd", settings)
+    A, scale, finite = rescale(op.todense())
+    U, S, Vh = lapack.svd(A)
+    S, V = nan_unless(finite, S * scale), nan_unless(finite, adjoint(Vh))
+    # LAPACK cannot tell a value within about this rounding from zero.
+    residuals = jnp.full(k, 2 * eps(S.dtype) * S[0])
+    spectrum = Spectrum(S, V, S[0], residuals, finite, jnp.int32(0))
+    return Core(U[:, :k], jnp.diag(S[:k]).astype(A.dtype), V[:, :k], spectrum)
 
 
 @functools.partial(_tall.defjvp, symbolic_zeros=True)
 def _tall_jvp(
     k: int,
     max_move: float,
+    by_lapack: bool,
     primals: tuple[Operator, Settings],
     tangents: tuple[Operator, Settings],
 ) -> tuple[Core, Core]:
     (op, settings), (tangent, _) = primals, tangents
-    U, C, V, spectrum = core = _tall(op, settings, k, max_move)
+    U, C, V, spectrum = core = _tall(op, settings, k, max_move, by_lapack)
     dAV, dAhU = directional(lambda op: (op.matmat(V), op.rmatmat(U)), op, tangent)
     dC = inner(U, dAV)
 

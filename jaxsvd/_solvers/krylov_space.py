@@ -12,7 +12,7 @@ for the thick-restart Lanczos method".
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -128,7 +128,7 @@ def _product(problem: Problem, gram: Gram | None, X: Array) -> Array:
     if gram is None:
         return normal_product(op, factor, X)
     # Only hard input gives up a Gram matrix that was formed at the start.
-    passes = ~gram.in_use if plan.gram_steps > 0 or is_kept(HARD) else False
+    passes: Any = ~gram.in_use if plan.gram_steps > 0 or is_kept(HARD) else False
     return cond(passes, lambda: normal_product(op, factor, X), lambda: matmul(gram.matrix, X))
 
 
