@@ -149,7 +149,7 @@ def _clouds(
     if translate:
         anchors = list(as_anchor(jnp.stack(counted_means(offsets))))
         offsets = [A - anchor for A, anchor in zip(offsets, anchors, strict=True)]
-    if translate and isinstance(weights, Leading):
+    if translate and weights is not None and not isinstance(weights, Array):
         offsets = [times(A, weights.mask(X.shape[-2])[:, None]) for A in offsets]
     lengths = [jnp.abs(A) for A in lax.stop_gradient(offsets)]
     if translate and not screened:

@@ -115,10 +115,11 @@ class Alignment(NamedTuple):
 
 def row_shares(weights: Array | Leading | None, n: int, dtype: np.dtype) -> Array | None:
     """The weights of n rows, scaled to sum to 1; None for equal shares."""
-    if isinstance(weights, Leading):
-        real = real_dtype(dtype)
-        return weights.mask(n).astype(real) / jnp.asarray(weights.length, real)
-    return None if weights is None else to_shares(weights)
+    if weights is None:
+        return None
+    if isinstance(weights, Array):
+        return to_shares(weights)
+    return weights.mask(n).astype(real_dtype(dtype)) / weights.length.astype(real_dtype(dtype))
 
 
 def best_scale(overlap: Array, spread: Array, ratio: Array) -> Array:

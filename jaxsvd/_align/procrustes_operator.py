@@ -75,7 +75,7 @@ def _clouds(problem: Problem, translate: bool) -> tuple[_Cloud, _Cloud, Array | 
     if isinstance(weights, Array):
         (X, Y), weights = screen_rows((X, Y), weights)
     given = row_shares(weights, X.shape[0], X.dtype)
-    shares = weights if isinstance(weights, Leading) else given
+    shares = given if isinstance(weights, Array) else weights
 
     def cloud(A: Operator) -> _Cloud:
         columns = column_moments(A, shares, translate)

@@ -68,7 +68,7 @@ class Tuning:
     polar_gram_aspect: float = 2
     """From this ratio of the sides, several steps share one Gram matrix: 2.3 and 2.2."""
     polar_eigh_side: float = 32
-    """From this short side, one such matrix takes the Gram matrix's eigenpairs: 1.6 and 1.5."""
+    """From this short side, one such matrix takes the Gram matrix's eigenpairs: 1.7 and 1.6."""
     newton_schulz_gram_aspect: float = 1.5
     """The same for the fixed number of steps, past the ratio at which it saves products: 1.4."""
     straggler_batch: int = 64
