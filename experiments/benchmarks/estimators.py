@@ -2,7 +2,8 @@
 
 A value counts within three times jaxsvd's `tol`. matfree has no tolerance, and one lucky key would
 pass with far too little. So it gets about the fewest steps and probes at which its RMS error over
-keys is as small as jaxsvd's standard error, or for the square as its tolerance.
+keys is jaxsvd's. That is out of its reach but for the Laplacian, so elsewhere it need only match
+jaxsvd's standard error or, for the square, its tolerance.
 """
 
 from functools import partial
@@ -23,6 +24,7 @@ from spectra import library
 import jaxsvd
 
 KERNEL = Input(inputs.kernel, (4001, 4001))
+SMALL_KERNEL = Input(inputs.kernel, (2003, 2003))
 LAPLACIAN = Input(inputs.shifted_laplacian, (151, 149))
 NETWORK = Input(inputs.network, (503, 47, 37))
 
@@ -62,7 +64,7 @@ LOGDET = to_tolerance(
     by_factoring,
     [
         matfree(matfree_logdet, 140, 32),
-        matfree(matfree_logdet, 16, 16, ways="sparse"),
+        matfree(matfree_logdet, 16, 30, ways="sparse"),
         Peer("Cholesky", by_factoring, arrays="numpy jax", ways="dense grad sparse"),
     ],
     tol=2e-3,
@@ -91,6 +93,7 @@ DIAGONAL = Case(
             "matfree",
             matfree_diagonal,
             "jax",
+            "dense grad",
             settings=[{"probes": probes} for probes in (32, 64, 128, 192, 256)],
             needs="matfree",
         )

@@ -450,8 +450,8 @@ def table(k):
             MATRIX,
         ),
         "estimate_logdet": (estimators.LOGDET, Inputs(estimators.KERNEL, estimators.LAPLACIAN)),
-        "estimate_diagonal": (estimators.DIAGONAL, Inputs(estimators.KERNEL)),
-        "spectral_density": (estimators.DENSITY, Inputs(estimators.KERNEL, grad=False)),
+        "estimate_diagonal": (estimators.DIAGONAL, Inputs(estimators.SMALL_KERNEL)),
+        "spectral_density": (estimators.DENSITY, Inputs(estimators.SMALL_KERNEL, grad=False)),
         "estimate_nuclear_norm": (
             of_all_values(jaxsvd.estimate_nuclear_norm, lambda S: S.sum(), L.matfree_nuclear_norm),
             MATRIX,

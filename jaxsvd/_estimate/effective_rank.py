@@ -64,7 +64,7 @@ def _stable_rank(
     inverse_scale, slack = 1 / magnitude(norm), 2 * _slack(op, settings)
     divisor = (norm * inverse_scale) ** 2
     if stored is not None:
-        squares = stored.column_sums(lambda a, i, j: abs2(times(a, inverse_scale))).sum()
+        squares = abs2(times(stored.entries(), inverse_scale)).sum()
         total = conclude(squares, jnp.zeros_like(squares), None, 0, 0)
         return _ratio(total, divisor, slack if loosened else 0, tol)
     scaled = Scaled(tall(op), 1.0, inverse_scale)

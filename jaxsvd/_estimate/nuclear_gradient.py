@@ -20,7 +20,7 @@ from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
 from jaxsvd._base import lapack
-from jaxsvd._base.control import replace_if, scan, while_loop
+from jaxsvd._base.control import cond, replace_if, scan, while_loop
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import (
     abs2,
@@ -57,6 +57,8 @@ _RESOLVING = 0.003
 _MAX_ITERS = 512
 # More corrections to the Gram matrix's answer would cost as much as the iteration for W.
 _MAX_CORRECTIONS = 12
+# Up to this condition number, that answer is within a few eps as it stands.
+_WELL_CONDITIONED = 4
 
 
 @functools.partial(custom_jvp, nondiff_argnums=(2,))
@@ -92,14 +94,24 @@ class _Correction(NamedTuple):
 
 
 def _by_gram(A: Array, G: Array) -> tuple[Array, Array]:
-    """Whether it is as accurate as the iteration, and W, from ``G = V S^2 V^H``.
-
-    Rounding leaves ``H = B^H B`` only near I, for ``B = A V / S``. So W is ``B T V^H``, for the T
-    that makes ``E = T^H H T - I`` zero and ``P = T^H H S`` Hermitian. As P is near S, Newton's step
-    ``T (I - K)`` is near that of ``K S + S K = E S - P + P^H``.
-    """
+    """Whether it is as accurate as the iteration, and W, from ``G = V S^2 V^H``."""
     w, V = lapack.eigh(G)
-    S, eye = jnp.sqrt(w), jnp.eye(len(G), dtype=G.dtype)
+    S = jnp.sqrt(w)
+
+    def plain() -> tuple[Array, Array]:
+        return jnp.bool_(True), matmul(A, matmul(times(V, 1 / S), adjoint(V)))
+
+    return cond(S[-1] <= _WELL_CONDITIONED * S[0], plain, lambda: _corrected(A, S, V))
+
+
+def _corrected(A: Array, S: Array, V: Array) -> tuple[Array, Array]:
+    """`_by_gram` where rounding leaves ``H = B^H B`` only near I, for ``B = A V / S``.
+
+    W is then ``B T V^H``, for the T that makes ``E = T^H H T - I`` zero and ``P = T^H H S``
+    Hermitian. As P is near S, Newton's step ``T (I - K)`` is near that of
+    ``K S + S K = E S - P + P^H``.
+    """
+    eye = jnp.eye(len(V), dtype=V.dtype)
     B = matmul(A, times(V, 1 / S))
     # The rounding of A alone moves W by about this much.
     H, goal = inner(B, B), eps(A.dtype) * S[-1] / S[0] / 4

@@ -30,6 +30,7 @@ from tests.matrices import (
     seeds,
     wide,
 )
+from tests.test_shard_map import on_each_device, outline
 
 N = 320
 PLACES = np.arange(N)
@@ -259,3 +260,26 @@ def planned(f, size):
 @pytest.mark.parametrize("options", [{}, {"tol": 0.01}, {"f": jnp.abs}])
 def test_the_trace_of_a_large_hessian_plans_its_memory(options):
     assert planned(lambda H, W: estimate_trace(H(W), key=KEY, **options), 20e6) <= 25
+
+
+SAMPLED = {
+    "f": lambda A: estimate_trace(hermitian(A), key=KEY, f=lambda x: jnp.exp(-x / 2)).value,
+    "f of A's own entry": lambda A: estimate_trace(A, key=KEY, f=lambda x: x ** A[0, 0]).value,
+    "small f": lambda A: estimate_trace(A[:4, :4], key=KEY, f=lambda x: jnp.exp(-x / 2)).value,
+    "logdet": lambda A: estimate_logdet(hermitian(A), key=KEY, tol=0.01).value,
+}
+
+
+@pytest.mark.parametrize("name", SAMPLED)
+def test_sampling_is_well_typed_inside_shard_map(name):
+    mapped = on_each_device(SAMPLED[name])
+    assert outline(jax.grad(lambda A: mapped(A).sum()), 2, N, N).shape == (2, N, N)
+
+
+@pytest.mark.parametrize("name", ["f", "logdet"])
+def test_reverse_over_reverse_mode_maps_over_a_stack(name):
+    A, shifts = matrix("flat"), np.float32([0, 1])
+    bend = jax.grad(jax.grad(lambda t: SAMPLED[name](A + t * np.eye(N, dtype=np.float32))))
+    w = values("flat") + wide(shifts)[:, None]
+    expected = np.exp(-w / 2) / 4 if name == "f" else -1 / w**2
+    assert_close(jax.jit(jax.vmap(bend))(shifts), expected.sum(axis=1), 0.01)
