@@ -18,6 +18,7 @@ from jax import Array, lax
 from jaxsvd._base.control import cond, fori_loop, scan, while_loop
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import column_dots, matmul, real_dtype, times
+from jaxsvd._base.varying import as_varying
 from jaxsvd._operators.protocol import Operator
 from jaxsvd._operators.tracing import Program
 from jaxsvd._solvers.subspace import directional
@@ -37,6 +38,7 @@ _NARROWEST = 0.01
 
 def evaluate(f: Program, x: Array) -> Array:
     """f at each entry."""
+    x = as_varying(x, f.trace.jaxpr.invars[0].aval.manual_axis_type.varying)  # type: ignore[attr-defined]
     return jax.vmap(lambda x: f([x])[0])(x.ravel()).reshape(x.shape)
 
 

@@ -14,8 +14,8 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
 from jax.typing import ArrayLike
@@ -35,6 +35,7 @@ from jaxsvd._base.precision import (
 )
 from jaxsvd._base.programs import program
 from jaxsvd._base.random_blocks import as_seed, reseed
+from jaxsvd._base.varying import agreeing
 from jaxsvd._decompose.spectral_map import spectral_map
 from jaxsvd._estimate.chains import (
     Outcome,
@@ -80,8 +81,11 @@ _MOST_DEFLATED = 128
 _SLOPE_DEPTH = 24
 
 
-def as_function(f: Callable[[Array], Array], op: Operator) -> Program:
-    """A user's function of one eigenvalue, with what it closes over as its leaves."""
+def as_function(f: Callable[[Array], Array], op: Operator, *others: object) -> Program:
+    """A user's function of one eigenvalue, with what it closes over as its leaves.
+
+    Inside ``shard_map`` its argument varies as the operator, the other inputs and those leaves do.
+    """
     real = real_dtype(op.dtype)
 
     def checked(x: Array) -> Array:
@@ -92,7 +96,13 @@ def as_function(f: Callable[[Array], Array], op: Operator) -> Program:
 
     if not callable(f):
         raise TypeError(f"f must be a function, got {f!r}")
-    return record(checked, (jax.ShapeDtypeStruct((), real),)).program([])
+
+    def recorded(alike: Callable[[object], object]) -> Program:
+        recording = record(checked, (alike(np.zeros((), real)),))
+        alike(recording.closure)
+        return recording.program([])
+
+    return agreeing(recorded, op, *others)
 
 
 def _ritz(space: Dominant, f: Program) -> tuple[Array, Array]:

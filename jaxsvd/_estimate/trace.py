@@ -238,7 +238,7 @@ def estimate_trace(
         result = trace_estimate(op, key, tol_array, as_budget(num_matvecs, tol, 64, low=4), method)
     else:
         budget = as_budget(num_matvecs, tol, 2048)
-        result = function_trace(op, as_function(f, op), key, tol_array, budget)
+        result = function_trace(op, as_function(f, op, key, tol_array), key, tol_array, budget)
         if warn_outside_domain(result, op, "estimate_trace", "f is not finite on A's spectrum"):
             return result
     return warn_unless_converged(result, "estimate_trace", limit="num_matvecs", A=op)
