@@ -76,7 +76,7 @@ def _checked(A: SparseMatrix, name: str) -> tuple[Matrix, int]:
     return A, size
 
 
-def check_size(shape: tuple[int, int], size: int, name: str) -> None:
+def check_size(shape: tuple[int, ...], size: int, name: str) -> None:
     """Refuse a matrix with more entries or a longer side than the layout can index."""
     # Packing at most doubles the entries.
     if max(2 * size, *shape) >= np.iinfo(np.int32).max:

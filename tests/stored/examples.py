@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
+from jax.experimental.sparse import BCOO
 
 import jaxsvd
 
@@ -74,7 +75,10 @@ EXAMPLES = {
     "cocluster": lambda: jaxsvd.cocluster(X, 2, key=key()),
     "match": lambda: jaxsvd.match_graphs(C, C[::-1, ::-1]),
     "impute": lambda: jaxsvd.impute(np.where(Y > 0, X, np.nan), 2, shrinkage=0.1),
-    "impute_sparse": lambda: jaxsvd.impute(sparse(), 2, shrinkage=0.1, center=False),
+    # A SciPy matrix now gets room for more entries than it had in the pickle, and a BCOO does not.
+    "impute_sparse": lambda: jaxsvd.impute(
+        BCOO.from_scipy_sparse(scipy.sparse.csr_array(X)), 2, shrinkage=0.1, center=False
+    ),
     "dense": lambda: jaxsvd.as_operator(X),
     "sparse": sparse,
     "sharded": sharded,
