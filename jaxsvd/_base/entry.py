@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxsvd._base.blas_threads import one_blas_thread
@@ -81,5 +82,34 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
         with sizes, jax.sharding.use_abstract_mesh(mesh):
             shapes = jax.eval_shape(auto(out_sharding=PartitionSpec()), arrays)
             return auto(out_sharding=jax.tree.map(placed, shapes))(arrays)
+
+    return wrapper
+
+
+def row_wise(function: Callable[P, jax.Array]) -> Callable[P, jax.Array]:
+    """Let a map of rows be exported for a symbolic number of them.
+
+    Routes are chosen by comparing sizes, which a symbol does not allow. So the map is traced for
+    one row, and ``vmap`` widens its products again.
+    """
+
+    def symbolic_axes(x: object) -> list[int]:
+        sizes = x.shape[:-1] if isinstance(x, jax.core.Tracer) else ()
+        return [i - len(sizes) - 1 for i, n in enumerate(sizes) if jax.export.is_symbolic_dim(n)]
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> jax.Array:
+        given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        axis = max((i for x in given.values() for i in symbolic_axes(x)), default=None)
+        if axis is None:
+            return function(*args, **kwargs)
+
+        def of_one(rows: dict[str, jax.Array]) -> jax.Array:
+            one = {k: jnp.expand_dims(rows[str(k)], axis) for k in given if str(k) in rows}
+            named = given | one
+            return wrapper(*[named.pop(i) for i in range(len(args))], **named).squeeze(axis)  # type: ignore[call-arg]
+
+        mapped = {str(k): x for k, x in given.items() if axis in symbolic_axes(x)}
+        return jax.vmap(of_one, axis, axis)(mapped)
 
     return wrapper

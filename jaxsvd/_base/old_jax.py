@@ -214,11 +214,12 @@ def in_turn(f: Callable[[Array], T], A: Array, effort: int = 1) -> T:
     group = (_SERIAL_WORK - 1) // (effort * n * d * d * (3 if jnp.iscomplexobj(A) else 1))
 
     def each(A: Array) -> T:
-        if len(A) == 1:
+        is_known = not jax.export.is_symbolic_dim(A.shape[0])
+        if A.shape[0] == 1:
             return jax.tree.map(lambda x: x[None], f(A[0]))
-        if len(A) <= group:
+        if is_known and len(A) <= group:
             return jax.vmap(f)(A)
-        in_groups = functools.partial(lax.map, f, batch_size=group or None)
+        in_groups = functools.partial(lax.map, f, batch_size=group if is_known and group else None)
         return lax.platform_dependent(A, cpu=in_groups, default=jax.vmap(f))
 
     return as_one_stack(each, A.shape[:-2], A)

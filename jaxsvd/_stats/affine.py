@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxsvd._base.entry import row_wise
 from jaxsvd._base.frames import Names, match_columns
 from jaxsvd._base.gram import map_rows
 from jaxsvd._base.inputs import (
@@ -42,6 +43,7 @@ class AffineMap(NamedTuple):
     then: Array | None = None
     target: Array | None = None
 
+    @row_wise
     def __call__(self, X: Matrix, name: str, names: Names = None) -> Array:
         """The image of user input. Dense input may be one row or a stack, and keeps a half type."""
         *batch, d, _ = self.matrix.shape

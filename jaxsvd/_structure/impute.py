@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxsvd._base import lapack
 from jaxsvd._base.blocks import take
 from jaxsvd._base.control import select
-from jaxsvd._base.entry import entry_point
+from jaxsvd._base.entry import entry_point, row_wise
 from jaxsvd._base.frames import Names, column_names, match_columns, matching_order
 from jaxsvd._base.inputs import (
     Matrix,
@@ -112,6 +112,7 @@ class ImputeResult:
         return _predict(_unnamed(self), rows, cols)
 
     @entry_point
+    @row_wise
     def transform(self, new_rows: Matrix, *, observed: Matrix | None = None) -> Array:
         """New rows, (m, d) or (d,), with their gaps filled as in `impute` and without refitting.
 
