@@ -22,6 +22,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxsvd._base.blocks import Block, sum_blocks
+from jaxsvd._base.control import linear_solve
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import adjoint, hermitian_part, inner, matmul, times
 from jaxsvd._solvers.divided_differences import Jet, differences, second_differences
@@ -106,7 +107,7 @@ def _plus_vanishing(term: Callable[[Array], Array], E: Array, total: Array) -> A
         return result - split(term(join(E))), E
 
     known = split(total), split(E)
-    return join(lax.custom_linear_solve(equations, known, lambda _, b: b[::-1], symmetric=True)[1])
+    return join(linear_solve(equations, known, lambda _, b: b[::-1], symmetric=True)[1])
 
 
 @custom_jvp
