@@ -117,7 +117,8 @@ def _response_jvp(
             moment = column_dots(Z, state[1]).real.mean()
             return cond(j < 2 * depth, advanced, lambda *state: state, *state), moment
 
-        (*_, X), moments = scan(term, (jnp.zeros_like(Z), Z, jnp.zeros_like(Z)), orders)
+        start: tuple[Array, ...] = jnp.zeros_like(Z), Z, jnp.zeros_like(Z)
+        (*_, X), moments = scan(term, start, orders)
         return X, matmul(transform.T, moments)
 
     dX, moved = directional(series, (op, f), tangents[:2])

@@ -28,10 +28,12 @@ from jaxsvd._base.precision import (
     column_dots,
     eps,
     finite_or_zero,
+    hermitian_part,
     inner,
     matmul,
     nan_unless,
     real_dtype,
+    rescale,
 )
 from jaxsvd._base.programs import program
 from jaxsvd._base.random_blocks import as_seed, reseed
@@ -67,7 +69,6 @@ from jaxsvd._solvers.tridiagonal import (
     Recorded,
     deepen,
     gauss_rule,
-    snap_to_zero,
     start_recording,
 )
 
@@ -105,13 +106,18 @@ def as_function(f: Callable[[Array], Array], op: Operator, *others: object) -> P
     return agreeing(recorded, op, *others)
 
 
+def _finite_part(x: Array) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
 def _ritz(space: Dominant, f: Program) -> tuple[Array, Array]:
     """f at the Ritz values, and the coordinates of their vectors; zeros if the space is empty."""
 
     def solved() -> tuple[Array, Array]:
         first = column_dots(space.basis[:1].T, space.images[:1].T)[0]
         w, E = lapack.eigh(finite_or_zero(space.projected(first))[0])
-        values = evaluate(f, snap_to_zero(w, eps(w.dtype)) * space.scale)
+        # Any numbers will do in a control variate, so f need not be finite here.
+        values = _finite_part(evaluate(f, w * space.scale))
         return values, jnp.where(space.used[:, None], E, 0)
 
     zeros = jnp.zeros((len(space.basis),) * 2, space.basis.dtype)
@@ -121,6 +127,12 @@ def _ritz(space: Dominant, f: Program) -> tuple[Array, Array]:
 def _rounding(op: Operator) -> float:
     # A node is good to a few eps, and so is its weight.
     return 8 * eps(op.dtype) + coarse_rounding(op)
+
+
+def _sizes(op: Operator, f: Program, w: Array, values: Array) -> Array:
+    """What `_rounding` multiplies: f's values, and its change over the rounding of each node."""
+    moved = evaluate(f, w + _rounding(op) / 4 * jnp.abs(w).max())
+    return jnp.abs(values) + _finite_part(jnp.abs(moved - values)) / _rounding(op)
 
 
 def _unresolved(f: Program, rule: GaussRule) -> Array:
@@ -135,7 +147,7 @@ def _unresolved(f: Program, rule: GaussRule) -> Array:
     reaches = jnp.stack([reach, jnp.minimum(reach, 0.9 * jnp.abs(rule.nodes))])
     points = rule.nodes[None, None] + jnp.stack([reaches * (i / 3) for i in range(-3, 4)])
     whole, inside = jnp.abs(jnp.diff(evaluate(f, points), 5, axis=0)).sum(axis=0)
-    rough = jnp.where(jnp.isfinite(whole), whole, jnp.where(jnp.isfinite(inside), inside, 0))
+    rough = jnp.where(jnp.isfinite(whole), whole, _finite_part(inside))
     # The differences magnify a jump up to tenfold.
     return (rule.weights * rough).sum(axis=1) / 16
 
@@ -195,8 +207,9 @@ def _sampled(
             depth = jnp.where(before == 0, jnp.minimum(first.depth, 2 * room // 3), depth)
             chains = deepen(op, last.chains, depth)
             rule = gauss_rule(chains)
-            terms = rule.weights * evaluate(f, rule.nodes) + 0 * rule.nodes
-            samples, size = n * terms.sum(axis=1), n * jnp.abs(terms).sum(axis=1).max()
+            values = evaluate(f, rule.nodes) + 0 * rule.nodes
+            samples = n * (rule.weights * values).sum(axis=1)
+            size = n * (rule.weights * _sizes(op, f, rule.nodes, values)).sum(axis=1).max()
             moved, spread = mean_and_stderr(samples - last.samples)
             change = jnp.where(before == 0, first.change, jnp.hypot(moved, spread))
             bias = jnp.maximum(change, _STEEPEST_FALL * last.change)
@@ -256,5 +269,9 @@ def function_trace(
     if not (costs := direct_cost(op, budget)):
         return _sampled(op.hermitian_part(), f, as_seed(key), tol, budget)[0]
     B = spectral_map(op, functools.partial(evaluate, f), hermitian=True)
-    terms = jnp.diagonal(B).real
-    return conclude(terms.sum(), _rounding(op) * jnp.abs(terms).sum(), tol, *costs)
+    A, scale, _ = rescale(hermitian_part(op.frozen().todense()))
+    # A negative value that is only rounding was mapped as zero.
+    w, fixed = lapack.eigh(A)[0] * scale, lax.stop_gradient(f)
+    w = jnp.where(jnp.isfinite(evaluate(fixed, w)), w, 0)
+    error = _rounding(op) * _sizes(op, fixed, w, evaluate(fixed, w)).sum()
+    return conclude(jnp.trace(B).real, error, tol, *costs)

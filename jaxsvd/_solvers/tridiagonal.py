@@ -23,6 +23,8 @@ from jaxsvd._operators.protocol import Operator
 # Shapes are static, so T is padded to the first of these orders that holds it.
 _ORDERS, _USUAL_ORDER = (18, 62, 140, 365), 140
 MAX_DEPTH = _ORDERS[-1]
+# A node within this many eps of the largest is zero. A positive one may be a logarithm's argument.
+_ZERO_BELOW, _ZERO_ABOVE = 64, 2
 
 
 class Tridiagonalization(NamedTuple):
@@ -89,11 +91,6 @@ class GaussRule(NamedTuple):
     vectors: Array  # (b, capacity, capacity), if asked for: T's eigenvectors times their first row.
 
 
-def snap_to_zero(w: Array, rounding: float) -> Array:
-    """Eigenvalues, without the rounding that would put a zero outside the domain of a root."""
-    return jnp.where(jnp.abs(w) < 4 * rounding * jnp.abs(w).max(), 0, w)
-
-
 def _eigenpairs(
     alpha: Array, beta: Array, last: Array, vectors: bool, order: int
 ) -> tuple[Array, Array]:
@@ -129,6 +126,9 @@ def gauss_rule(state: Recorded, *, vectors: bool = False, full: bool = False) ->
 
     (w, first, ends), E = from_order(0)
     along = functools.partial(jnp.take_along_axis, axis=1, mode="promise_in_bounds")
-    w = snap_to_zero(along(w, jnp.minimum(places, last)), eps(w.dtype))
+    w = along(w, jnp.minimum(places, last))
+    # Rounding must not take the zeros of a semidefinite matrix out of a root's domain.
+    floor = eps(w.dtype) * jnp.abs(w).max()
+    w = jnp.where((w > -_ZERO_BELOW * floor) & (w < _ZERO_ABOVE * floor), 0, w)
     scale = jnp.where(finite, state.chains.scale, jnp.nan)
     return GaussRule(w * scale, first**2, jnp.abs(along(beta, last) * ends) * scale, E)

@@ -141,7 +141,17 @@ def test_the_trace_of_a_root_scales(name, scale, seed):
     op, key = hermitian(matrix(name) * np.float32(scale)), jax.random.key(seed)
     value, stderr = estimate_trace(op, key=key, f=lambda x: jnp.sqrt(abs(x)), num_matvecs=512)
     exact = np.sqrt(np.abs(values(name)) * scale).sum()
-    assert abs(float(value) - exact) <= 5 * float(stderr) < exact / 2
+    assert abs(float(value) - exact) <= 5 * float(stderr)
+    # A cluster next to the root's cusp is not resolved within this budget, and the error says so.
+    assert stderr < float(exact) / (5 if name == "kernel near rounding" else 10)
+
+
+@pytest.mark.parametrize("n", [40, N])
+def test_a_root_of_a_low_rank_matrix_allows_for_the_rounding_of_its_zeros(n):
+    B = gaussian((n, 10), 0, np.float32)
+    results = over_keys(lambda A, key: estimate_trace(A, key=key, f=jnp.sqrt, tol=0.1), 20)(B @ B.T)
+    errors = np.abs(wide(results.value) - np.linalg.norm(B, "nuc"))
+    assert np.all(errors < 2 * wide(results.stderr)) and np.all(results.converged)
 
 
 def test_a_new_function_with_new_numbers_compiles_nothing():
