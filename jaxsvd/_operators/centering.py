@@ -580,12 +580,12 @@ def is_resolved(op: Operator, columns: ColumnMoments, shares: Shares) -> Array:
 
 
 def cancels(op: Operator, columns: ColumnMoments, shares: Shares) -> Array | None:
-    """Whether the products of `centered` sparse rows lose digits; None if they never do."""
+    """In which columns the products of `centered` sparse rows lose digits; None if they cannot."""
     stored = op.stored
     if op.is_dense or stored is None or (isinstance(op, Sparse) and not isinstance(shares, Array)):
         return None
     unlisted = _gaps_to_list(stored, columns, shares) == 0
-    return (_cancelling(stored, columns, shares, _LISTED_RATIO) & unlisted).any()
+    return _cancelling(stored, columns, shares, _LISTED_RATIO) & unlisted
 
 
 def centered(op: Operator, columns: ColumnMoments, shares: Shares) -> Operator:

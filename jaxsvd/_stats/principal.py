@@ -16,7 +16,15 @@ from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
 
 from jaxsvd._base.old_jax import custom_jvp
-from jaxsvd._base.precision import diagonal, inner, magnitude, matmul, reciprocal, times
+from jaxsvd._base.precision import (
+    column_norms,
+    diagonal,
+    inner,
+    magnitude,
+    matmul,
+    reciprocal,
+    times,
+)
 from jaxsvd._base.results import pytree
 from jaxsvd._base.routes import tuning
 from jaxsvd._decompose.svd_core import svd_core
@@ -28,6 +36,9 @@ from jaxsvd._solvers.partial_spectrum import Settings
 from jaxsvd._solvers.subspace import Core, directional, separated, turning_rate
 from jaxsvd._solvers.ties import with_diagonal
 from jaxsvd._stats.moments import Moments
+
+# A lazily centred product has been seen to lose up to this many eps of the mean's part in it.
+_CANCELLATION = 3.5
 
 
 class Axes(NamedTuple):
@@ -64,25 +75,28 @@ def principal_axes(
     """`svd_core` of the weighted rows, with their columns times ``factors``."""
     rows = _weighted_rows(view, factors)
     if view.weights is None and view.drift is None:
-        core = _vouched(svd_core(rows, k, settings, max_move=max_move), view, settings.tol)
+        core = _vouched(svd_core(rows, k, settings, max_move=max_move), view, factors, settings.tol)
         return Axes(core, jnp.zeros_like(core.spectrum.residuals))
     rows = rows.frozen()
-    core = _vouched(svd_core(rows, k, settings), view, settings.tol)
+    core = _vouched(svd_core(rows, k, settings), view, factors, settings.tol)
     if rows.shape[0] < rows.shape[1]:
         core = core._replace(spectrum=_on_the_right(rows, core.spectrum))
     sides = _ScatterFactors(scale(view.right, columns=factors), scale(view.left, columns=factors))
     return _attach(sides, *lax.stop_gradient((core, settings.tol)), max_move)
 
 
-def _vouched(core: Core, view: Moments, tol: Array) -> Core:
-    """Where centring cancels, the margin that residuals get for rounding would hide real error."""
+def _vouched(core: Core, view: Moments, factors: Array | None, tol: Array) -> Core:
+    """Where centring cancels, the residuals miss the rounding of the product that U came from."""
     rough = view.uncentered and cancels(view.source, view.uncentered, view.shares)
-    if rough is None:
+    if rough is None or view.uncentered is None:
         return core
-    found = lax.stop_gradient(core.spectrum)
-    allowed = allowed_residuals(found.values[: len(found.residuals)], found.norm, tol)
-    converged = found.converged & (~rough | (found.residuals <= allowed).all())
-    return core._replace(spectrum=core.spectrum._replace(converged=converged))
+    found, V, sizes = lax.stop_gradient((core.spectrum, core.V, jnp.abs(view.uncentered.mean)))
+    sizes = jnp.where(rough, sizes if factors is None else sizes * lax.stop_gradient(factors), 0)
+    rows = view.source.shape[0] if view.weights is None else 1
+    noise = _CANCELLATION * view.source.eps * rows**0.5 * column_norms(times(V, sizes[:, None]))
+    allowed = allowed_residuals(found.values[: len(noise)], found.norm, tol)
+    sound = ~rough.any() | (jnp.hypot(found.residuals, noise) <= allowed).all()
+    return core._replace(spectrum=core.spectrum._replace(converged=found.converged & sound))
 
 
 def _on_the_right(rows: Operator, spectrum: Spectrum) -> Spectrum:

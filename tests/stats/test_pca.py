@@ -158,20 +158,37 @@ def test_a_constant_column_in_weighted_sparse_data():
             assert np.abs(fit(op, w)[:, 3]).max() < 1e-4
 
 
-@pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("mean", [70, 1e4])
-def test_nearly_full_sparse_columns_meet_the_tolerance(mean, weighted):
-    n, d, k = 16_001, 60, 3
-    X = gaussian((n, d), 0, np.float32) * np.float32(np.linspace(1, 0.5, d)) + np.float32(mean)
-    # The gaps come first, last, in a row, and anywhere.
-    X[np.r_[0, n - 1, 7, 8, 61 * np.arange(3, d)], np.r_[0, 1, 2, 2, 3:d]] = 0
-    weights = np.float32(np.arange(n) % 5) if weighted else np.ones(n)
-    fit = jaxsvd.pca(scipy.sparse.csr_array(X), k, weights=weights if weighted else None)
-    roots, S, V = np.sqrt(wide(weights))[:, None], wide(fit.singular_values), wide(fit.components).T
+def far_columns(mean):
+    return gaussian((16_001, 60), 0, np.float32) * np.float32(np.linspace(1, 0.5, 60)) + mean
+
+
+def sparse_pca_and_its_excess(X, weights):
+    """The fit, and its largest residual in float64 over the bound."""
+    fit = jaxsvd.pca(scipy.sparse.csr_array(X), 3, weights=weights)
+    roots = 1 if weights is None else np.sqrt(wide(weights))[:, None]
+    S, V, eps = wide(fit.singular_values), wide(fit.components).T, 2.0**-23
     A, U = (wide(X) - np.average(wide(X), 0, weights)) * roots, wide(fit.scores) * roots / S
     residuals = np.maximum(*(np.linalg.norm(R, axis=0) for R in (A @ V - U * S, A.T @ U - V * S)))
-    eps = np.finfo(np.float32).eps
-    assert fit.converged and (residuals <= eps ** (2 / 3) * S + 10 * eps * S[0]).all()
+    return fit, np.max(residuals / (eps ** (2 / 3) * S + 10 * eps * S[0]))
+
+
+@pytest.mark.parametrize("weights", [None, np.float32(np.arange(16_001) % 5)])
+@pytest.mark.parametrize("mean", [70, 10_000])
+def test_nearly_full_sparse_columns_meet_the_tolerance(mean, weights):
+    X = far_columns(mean)
+    # The gaps come first, last, in a row, and anywhere.
+    X[np.r_[0, -1, 7, 8, 61 * np.arange(3, 60)], np.r_[0, 1, 2, 2, 3:60]] = 0
+    fit, excess = sparse_pca_and_its_excess(X, weights)
+    assert fit.converged and excess < 0.7
+
+
+@pytest.mark.filterwarnings("ignore::jaxsvd.ConvergenceWarning")
+@pytest.mark.parametrize("mean", [30, 100, 200, 400])
+def test_many_gaps_of_little_weight_never_pass_for_converged_beyond_the_bound(mean):
+    X, weights = far_columns(mean), np.ones(16_001, np.float32)
+    X[:200], weights[:200] = 0, 2e-4
+    fit, excess = sparse_pca_and_its_excess(X, weights)
+    assert excess <= 1 if fit.converged else mean > 30
 
 
 def test_a_nearly_full_sparse_column_has_the_gradient_of_a_dense_one():
