@@ -77,7 +77,7 @@ def fori_loop(start: ArrayLike, stop: ArrayLike, step: Callable[[Any, T], T], st
 
 
 def scan(
-    step: Callable[[T, Any], tuple[T, Any]], state: T, xs: Any = None, **options: Any
+    step: Callable[[T, Any], tuple[Any, Any]], state: T, xs: Any = None, **options: Any
 ) -> tuple[T, Any]:
     """``lax.scan``."""
 

@@ -106,8 +106,9 @@ def row_wise(function: Callable[P, jax.Array]) -> Callable[P, jax.Array]:
 
         def of_one(rows: dict[str, jax.Array]) -> jax.Array:
             one = {k: jnp.expand_dims(rows[str(k)], axis) for k in given if str(k) in rows}
-            named = given | one
-            return wrapper(*[named.pop(i) for i in range(len(args))], **named).squeeze(axis)  # type: ignore[call-arg]
+            named: Any = given | one
+            placed: Any = [named.pop(i) for i in range(len(args))]
+            return wrapper(*placed, **named).squeeze(axis)
 
         mapped = {str(k): x for k, x in given.items() if axis in symbolic_axes(x)}
         return jax.vmap(of_one, axis, axis)(mapped)
