@@ -14,6 +14,8 @@ from jaxsvd._base.routes import tuning
 
 # Widening vectors this long all at once would take as much memory as a whole Krylov basis.
 _LONG_SUM = 2**21
+# A sum of this many terms, added in turn, still loses only a few eps.
+_SHORT_SUM = 2**10
 
 
 def eps(dtype: DTypeLike) -> float:
@@ -58,7 +60,7 @@ def _summed_serially(rows: int, terms: int, columns: int) -> bool:
     It does so for the narrowest results; four rows and columns get the blocked kernel.
     """
     if max(rows, columns) < 4:
-        return terms > 2**10 and rows * columns > 1
+        return terms > _SHORT_SUM and rows * columns > 1
     return terms > 2**14 and min(rows, columns) == 1
 
 
@@ -80,6 +82,16 @@ def diagonal(A: Array) -> Array:
 def column_dots(A: Array, B: Array) -> Array:
     """The diagonal of ``A^H @ B``."""
     return jnp.sum(A.conj() * B, axis=0)
+
+
+def square_inner(A: Array, B: Array) -> Array:
+    """`inner` of blocks of one shape, with a diagonal that is right for long columns too.
+
+    A product adds its terms nearly in turn, so after one large entry it rounds the small ones away.
+    """
+    if len(A) <= _SHORT_SUM:
+        return inner(A, B)
+    return jnp.where(np.eye(A.shape[1], dtype=bool), column_dots(A, B)[None], inner(A, B))
 
 
 def hermitian_part(A: Array) -> Array:

@@ -194,8 +194,9 @@ def sample(layout: Layout, Y: Array, X: Array) -> Array:
     @jax.checkpoint
     def add_panel(total: Array, panels: tuple[Array, Array]) -> tuple[Array, None]:
         Y, X = panels
-        for y, x in zip(Y.T, X.T, strict=True):
-            total += take(y, layout.rows)[:, None] * take(x, layout.columns)
+        # Gathered a column at a time, Y's rows would take a kernel each.
+        for y, x in zip(take(Y, layout.rows).T, X.T, strict=True):
+            total += y[:, None] * take(x, layout.columns)
         return total, None
 
     zeros = as_varying(jnp.zeros(layout.columns.shape, X.dtype), varying_axes(Y, X, layout.columns))

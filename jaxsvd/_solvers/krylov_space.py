@@ -34,6 +34,7 @@ from jaxsvd._base.precision import (
     matmul,
     real_dtype,
     reciprocal,
+    square_inner,
     times,
 )
 from jaxsvd._base.random_blocks import reseed
@@ -251,7 +252,7 @@ def shrink(
         R = lapack.cholesky_with_inverse(jnp.eye(keep, dtype=C.dtype) + inner(C, C))
         basis = matmul(basis + matmul(space.block, C), R.inverse)
     # One Newton step undoes the rounding of the rotation, which adds up over many restarts.
-    basis = 1.5 * basis - matmul(basis, inner(basis, basis) / 2)
+    basis = 1.5 * basis - matmul(basis, square_inner(basis, basis) / 2)
     entries = jnp.where(kept, jnp.where(fresh, ritz.eigenvalues, ritz.images), 0)
     coupling = times(ritz.coupling, kept & ~fresh)
     return space._replace(

@@ -27,6 +27,7 @@ from jaxsvd._base.precision import (
     magnitude,
     matmul,
     real_dtype,
+    square_inner,
     times,
 )
 from jaxsvd._base.random_blocks import random_block, reseed
@@ -91,7 +92,7 @@ def orthonormalize(W: Array, seed: ArrayLike = 1, basis: Array | None = None) ->
         if basis is not None:
             W, overlap = _split(Dense(basis), W)
             removed = abs2(overlap).sum(axis=0)
-        G = inner(W, W)
+        G = square_inner(W, W)
         squares = diagonal(G).real
         inverse_lengths = jnp.where(squares > smallest, lax.rsqrt(squares), 0)
         G = times(G, jnp.outer(inverse_lengths, inverse_lengths))

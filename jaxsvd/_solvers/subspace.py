@@ -26,6 +26,7 @@ from jaxsvd._base.precision import (
     nan_unless,
     reciprocal,
     rescale,
+    square_inner,
     times,
 )
 from jaxsvd._base.programs import program
@@ -117,8 +118,7 @@ def _polish_triplets(
     V = nan_unless(jnp.isfinite(spectrum.norm), spectrum.vectors[:, :k])
     Y = op.matmat(V)
     U = orthonormalize(Y)
-    # A product adds its terms nearly in turn, which is too rough for the values of long columns.
-    sides = _Sides(U, V, jnp.triu(inner(U, Y), 1) + jnp.diag(column_dots(U, Y)))
+    sides = _Sides(U, V, jnp.triu(square_inner(U, Y)))
     S, rest = sides.values()
     # Half the stopping rule's margin leaves the other half to the rounding of the caller's check.
     mixed = jnp.any(lengths(rest) > tol * S + 5 * rounding)
@@ -181,7 +181,7 @@ def _polish_pairs(op: Operator, k: int, which: str, spectrum: Spectrum, tol: Arr
 
 def _rayleigh_ritz(op: Operator, which: str, V: Array) -> tuple[Array, Array, Array]:
     """The Ritz pairs and residuals of nearly orthonormal columns, from a new product."""
-    V = 1.5 * V - matmul(V, inner(V, V) / 2)
+    V = 1.5 * V - matmul(V, square_inner(V, V) / 2)
     Y = op.matmat(V)
     C, scale, _ = rescale(inner(V, Y))
     w, Q = eigen_pairs(hermitian_part(C), which)

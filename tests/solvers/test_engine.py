@@ -173,3 +173,13 @@ def test_weakly_linked_communities_are_embedded():
     exact = scipy.linalg.svdvals(X / np.sqrt(np.outer(X.sum(axis=1), X.sum(axis=0))))
     assert fit.converged
     assert_close(fit.singular_values, exact[1:11], 2.5e-5)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_long_vectors_with_one_large_entry_have_unit_length(transposed):
+    rng = np.random.default_rng(0)
+    A = rng.standard_normal((20001, 150)).astype(np.float32)
+    A[rng.integers(200, size=150), np.arange(150)] = 1e4 * (1 + rng.random(150))
+    left, _, right = map(wide, jaxsvd.svd(A.T if transposed else A, 3))
+    for vectors in left, right.T:
+        assert_orthonormal(vectors, 10 * np.finfo(np.float32).eps)
