@@ -1,7 +1,8 @@
 """One small object of each class that can be pickled, and everything that it can be asked.
 
-The files in format1/ hold each object beside its answers, as commit a4edd5a wrote them on JAX
-0.10.2. They must never be written again. For a new format, run this module with a new folder.
+The files beside this one hold each object and its answers, as they were written on JAX 0.10.2:
+format1/ by commit a4edd5a, format2/ by 52a1ad7, and format3/ for what has been added since. They
+must never be written again. For a new format, run this module with a new folder.
 """
 
 import dataclasses
@@ -88,6 +89,9 @@ EXAMPLES = {
     "matvec_of_fit": lambda: jaxsvd.from_matvec(projection, GAINS, args=(jaxsvd.pca(X, 2),)),
     "hessians": lambda: jax.vmap(hessian)(np.stack([X, Y])),
     "hessian": lambda: hessian(Y),
+    "density": lambda: jaxsvd.spectral_density(C, key=key()),
+    "algebra": lambda: (2 * jaxsvd.as_operator(C) - sparse().T @ sparse()).shift(3),
+    "padded_sparse": lambda: jaxsvd.as_operator(scipy.sparse.csr_array(X)),
 }
 
 METHODS = {

@@ -16,6 +16,8 @@ from tests.stored import examples
 from tests.stored.examples import EXAMPLES, GAINS, X, Y, answers, product
 
 FORMAT_1 = Path(__file__).with_name("format1")
+# Each file holds an object and its answers, but for one that has a test of its own.
+FILES = sorted(p for p in FORMAT_1.parent.glob("format*/*.pickle") if p.stem in EXAMPLES)
 
 
 @pytest.fixture(autouse=True)
@@ -36,13 +38,13 @@ class PublicNamesOnly(pickle.Unpickler):
 
 def test_there_is_an_old_pickle_of_every_public_class():
     classes = {c for c in map(vars(jaxsvd).get, jaxsvd.__all__) if inspect.isclass(c)}
-    stored = {type(load(name)[0]) for name in EXAMPLES}
+    stored = {type(pickle.loads(path.read_bytes())[0]) for path in FILES}
     assert classes - stored == {jaxsvd.Operator, jaxsvd.ConvergenceWarning}
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_an_old_pickle_gives_its_answers_and_is_stored_again_under_public_names(name):
-    stored, expected = load(name)
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_an_old_pickle_gives_its_answers_and_is_stored_again_under_public_names(path):
+    stored, expected = pickle.loads(path.read_bytes())
     assert set(vars(stored)) == {field.name for field in dataclasses.fields(stored)}
     for again in stored, PublicNamesOnly(io.BytesIO(pickle.dumps(stored))).load():
         found = answers(again)
