@@ -9,7 +9,13 @@ from jaxsvd._base.inputs import Matrix, as_key, check_flag, check_square
 from jaxsvd._base.precision import abs2, magnitude, reciprocal, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import warn_unless_converged
-from jaxsvd._estimate.norm import is_solved_directly, largest_singular_value, norm_settings, tall
+from jaxsvd._estimate.norm import (
+    is_solved_directly,
+    largest_singular_value,
+    norm_settings,
+    tall,
+    to_padded_operator,
+)
 from jaxsvd._estimate.nuclear import nuclear_estimate
 from jaxsvd._estimate.sampling import Estimate, as_budget, as_tol, coarse_rounding, conclude
 from jaxsvd._estimate.trace import trace_estimate
@@ -102,7 +108,7 @@ def estimate_stable_rank(
         >>> print(f"{value:.4f} +- {stderr}")
         1.5625 +- 0.0
     """
-    op, key = to_operator(A, "A"), as_key(key)
+    op, key = to_padded_operator(A), as_key(key)
     settings, budget = norm_settings(op, max_iters=max_iters), as_budget(num_matvecs, tol, 128)
     result = _stable_rank(op, key, as_tol(tol, op), settings, budget)
     return warn_unless_converged(
@@ -170,8 +176,9 @@ def estimate_intrinsic_dim(
         >>> print(f"{value:.3f} +- {stderr:.3f}")
         1.750 +- 0.000
     """
-    op, key = to_operator(A, "A"), as_key(key)
-    if psd := check_flag(psd, "psd"):
+    psd = check_flag(psd, "psd")
+    op, key = to_operator(A, "A") if psd else to_padded_operator(A), as_key(key)
+    if psd:
         check_square(op.shape, "A", " with psd=True")
     budget = as_budget(num_matvecs, tol, 64 if psd else 1024)
     settings = norm_settings(op, max_iters=max_iters)

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxsvd._base.control import replace_if, scan
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.gram import tall_products
-from jaxsvd._base.inputs import Matrix, as_start, check_count
+from jaxsvd._base.inputs import Matrix, as_start, check_count, host_shape
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import column_dots, magnitude, nan_unless, times
 from jaxsvd._base.programs import program
@@ -24,6 +24,7 @@ from jaxsvd._base.routes import tuning
 from jaxsvd._base.stacks import real_dot
 from jaxsvd._decompose.stacked import each_member, to_operators
 from jaxsvd._decompose.svd_core import svd_core
+from jaxsvd._decompose.zero_rows import with_zero_rows
 from jaxsvd._estimate.norm_lanczos import lanczos_norm, lanczos_vector
 from jaxsvd._estimate.sampling import coarse_rounding, summation_eps
 from jaxsvd._operators.conversion import to_operator
@@ -33,6 +34,12 @@ from jaxsvd._solvers.partial_spectrum import Settings, as_settings
 from jaxsvd._solvers.squaring import dominant_projector
 from jaxsvd._solvers.subspace import directional
 from jaxsvd._solvers.ties import phases
+
+
+def to_padded_operator(A: Matrix) -> Operator:
+    """`to_operator` for what depends on the singular values alone, and takes no stack."""
+    # A stack is left as it is, so that its error shows the shape that was given.
+    return to_operator(with_zero_rows(A)[0] if len(host_shape(A)) == 2 else A, "A")
 
 
 def tall(op: Operator) -> Operator:
@@ -164,7 +171,7 @@ def spectral_norm(
         >>> print(jaxsvd.spectral_norm([[0, 2], [0, 0]]))
         2.0
     """
-    op = to_operators(A, "A")
+    op = to_operators(with_zero_rows(A)[0], "A")
     settings = norm_settings(op, key=key, tol=tol, max_iters=max_iters)
     return warn_if_stalled(_spectral_norm(op, settings), "spectral_norm")
 

@@ -25,7 +25,7 @@ from jaxsvd._base.routes import tuning
 from jaxsvd._base.stacks import real_dot
 from jaxsvd._estimate.chains import Outcome, TooWide, pool_chains
 from jaxsvd._estimate.deflation import PRODUCTS_A_ROUND, Deflation, deflate
-from jaxsvd._estimate.norm import tall
+from jaxsvd._estimate.norm import tall, to_padded_operator
 from jaxsvd._estimate.nuclear_gradient import partial_isometry, polar_probes
 from jaxsvd._estimate.sampling import (
     Batch,
@@ -38,7 +38,7 @@ from jaxsvd._estimate.sampling import (
     empty_pool,
     signs,
 )
-from jaxsvd._operators.conversion import stored_part, to_operator
+from jaxsvd._operators.conversion import stored_part
 from jaxsvd._operators.lazy import Restricted
 from jaxsvd._operators.panels import by_columns
 from jaxsvd._operators.protocol import Operator
@@ -202,6 +202,6 @@ def estimate_nuclear_norm(
         >>> print(abs(value - 7.485) < 2 * stderr < 0.15)
         True
     """
-    op, budget = to_operator(A, "A"), as_budget(num_matvecs, tol, 1024)
+    op, budget = to_padded_operator(A), as_budget(num_matvecs, tol, 1024)
     result = nuclear_estimate(op, as_key(key), as_tol(tol, op), budget).estimate
     return warn_unless_converged(result, "estimate_nuclear_norm", limit="num_matvecs", A=op)
