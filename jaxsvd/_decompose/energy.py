@@ -57,7 +57,7 @@ def as_size(k: Any, max_k: int | None, op: Operator) -> Size:
             raise ValueError(f"max_k must be left out unless k is a share, got k={count}")
         return Size(count, None)
     if not is_traced(k) and not 0 < float(k) < 1:
-        raise ValueError(f"k must be an integer, or a share between 0 and 1, got {k}")
+        raise TypeError(f"k must be an integer, or a share between 0 and 1, got {k}")
     most = None if max_k is None else check_rank(max_k, op, name="max_k")
     return Size(most, as_nonnegative(k, "k", op.dtype))
 

@@ -22,7 +22,6 @@ from jaxsvd._base.precision import (
     column_dots,
     diagonal,
     eps,
-    hermitian_part,
     inner,
     magnitude,
     matmul,
@@ -33,7 +32,6 @@ from jaxsvd._base.precision import (
 from jaxsvd._base.random_blocks import random_block, reseed
 from jaxsvd._base.rare import is_kept, rarely
 from jaxsvd._operators.dense import Dense
-from jaxsvd._operators.panels import by_columns
 from jaxsvd._operators.protocol import Operator
 
 # A pass is final if its triangular factor, on unit columns, magnifies no column's square by more.
@@ -101,11 +99,12 @@ def orthonormalize(W: Array, seed: ArrayLike = 1, basis: Array | None = None) ->
         growth = times(abs2(inverse), 1 + removed * inverse_lengths**2).sum(axis=1)
         # A pivot far below the shift is luck, and its inverse would magnify rounding.
         sound = abs2(diagonal(L)) > jnp.where(shift == 0, least_shift, shift / 2)
-        tests = inverse_lengths > 0, jnp.isfinite(squares), sound, growth <= _WELL_CONDITIONED
+        # The product of two inverse lengths must not underflow, or G would look like the identity.
+        in_range = inverse_lengths > smallest
+        tests = in_range, jnp.isfinite(squares), sound, growth <= _WELL_CONDITIONED
         in_range, finite, sound, final = jnp.stack(tests).all(axis=1)
 
         # The first pass does not rescale, so it leaves W alone if its squares are out of range.
-        in_range &= finite
         hopeless = ~finite & (tried > 0)
         works = (sound & (in_range | (tried > 0))) | hopeless
         factor = jnp.where(works, adjoint(times(inverse, inverse_lengths)), eye.astype(G.dtype))
@@ -131,18 +130,6 @@ def orthonormal_range(W: Array) -> Array:
 def _orthonormal_range_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     Q = orthonormal_range(*primals)
     return Q, qr_motion(Q, *primals, eps(Q.dtype))(*tangents)
-
-
-def operator_range(op: Operator) -> Array:
-    """`orthonormal_range` for the columns of a tall operator whose norm is near 1.
-
-    The first pass takes its Gram matrix from products with the operator, which are cheap if that is
-    sparse. It does not change the span, so its factor is held constant.
-    """
-    G = lax.stop_gradient(by_columns(op.frozen().H @ op.frozen()))
-    # The shift leaves the directions that G does not resolve at their size, for the later passes.
-    R, _ = lapack.shifted_cholesky(hermitian_part(G), op.eps**0.5)
-    return orthonormal_range(op.matmat(R.inverse))
 
 
 def qr_motion(

@@ -140,7 +140,7 @@ def test_mistakes_are_named():
         jaxsvd.svd(A, 2, max_k=3)
     with pytest.raises(ValueError, match="max_k must be between 1 and 9"):
         jaxsvd.low_rank(A, 0.5, max_k=10)
-    with pytest.raises(ValueError, match="share between 0 and 1"):
+    with pytest.raises(TypeError, match="share between 0 and 1"):
         jaxsvd.svd(A, 1.0)
     with pytest.raises(ValueError, match="init must have A's leading axes"):
         jaxsvd.svd(np.stack([A, A]), 2, init=np.ones((3, 9, 2)))

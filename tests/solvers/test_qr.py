@@ -32,6 +32,11 @@ def test_it_is_the_q_of_a_qr_at_any_rank_and_scale(dtype, spectrum, scale, seed)
     assert (np.diag(R).real >= -tol * scale).all()
 
 
+def test_columns_whose_squares_nearly_overflow_are_made_orthogonal():
+    W = gaussian((90, 20), dtype=np.float32)
+    assert_orthonormal(factor(W * (np.float32(1.5e19) / np.linalg.norm(W, axis=0))), 1e-5)
+
+
 @pytest.mark.parametrize("fill", [0, 1])
 def test_columns_with_nothing_new_are_replaced_outside_the_basis(fill):
     V = orthonormal((90, 6)).astype(np.float32)
