@@ -18,7 +18,6 @@ from jaxsvd._base.entry import entry_point
 from jaxsvd._base.inputs import Matrix, as_key, check_choice, check_count
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import (
-    abs2,
     adjoint,
     column_norms,
     finite_or_zero,
@@ -187,8 +186,10 @@ def _warm_start(init: Array, key: Array, size: int) -> Array:
     init = init[:, :size]
     fresh = random_block(as_seed(key), (len(init), size), init.dtype)
     init = jnp.pad(init, ((0, 0), (0, size - init.shape[1])))
-    squares = abs2(lax.stop_gradient(init)).sum(axis=0, keepdims=True)
-    return jnp.where((squares > 0) & jnp.isfinite(squares), init, fresh)
+    lengths = jnp.abs(lax.stop_gradient(init)).sum(axis=0, keepdims=True)
+    usable = (lengths > 0) & jnp.isfinite(lengths)
+    # Vectors on the scale of A would take its product with them out of range.
+    return jnp.where(usable, times(init, 1 / jnp.where(usable, lengths, 1)), fresh)
 
 
 def _following(init: Array, Vh: Array) -> Array:
