@@ -94,7 +94,8 @@ def program(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
 
         @functools.wraps(kernel)
         def call(*args: Any, **kwargs: Any) -> T:
-            if not is_eager():
+            # An answer that is to be discarded may hold NaN, at which JAX's debugging would stop.
+            if not is_eager() or jax.debug_nans.value or jax.debug_infs.value:
                 return (kernel if current_report() else jitted)(*args, **kwargs)
             given = dict(zip(names, args, strict=False), **kwargs)
             fixed = [given.pop(name, None) for name in static]

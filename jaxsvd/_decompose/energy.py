@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxsvd._base.inputs import Scalar, as_nonnegative, is_traced
 from jaxsvd._base.padding import first_rows
-from jaxsvd._base.precision import abs2, column_norms, eps, magnitude, reciprocal, times
+from jaxsvd._base.precision import abs2, column_norms, eps, magnitude, nan_unless, reciprocal, times
 from jaxsvd._base.routes import direct_is_cheaper
 from jaxsvd._operators.conversion import stored_part
 from jaxsvd._operators.dense_limit import check_rank
@@ -44,8 +44,9 @@ class Cut(NamedTuple):
 
     @property
     def kept(self) -> Array:
-        """Ones and then zeros. As a factor, they leave a failure's NaN in place."""
-        return (jnp.arange(len(self.parts), dtype=jnp.int32) < self.rank).astype(self.parts.dtype)
+        """Ones and then zeros, to be used as a factor. They are NaN if the parts are."""
+        inside = jnp.arange(len(self.parts), dtype=jnp.int32) < self.rank
+        return jnp.where(jnp.isnan(self.parts), self.parts, inside.astype(self.parts.dtype))
 
 
 def as_size(k: Any, max_k: int | None, op: Operator) -> Size:
@@ -85,7 +86,8 @@ def leading(result: T, rank: int | None, **axes: int) -> T:
 def cut_at(share: Array, relative: Array, converged: Array) -> Cut:
     """The cut, from the values over the norm. At least one component is kept."""
     share, relative = lax.stop_gradient((share, relative))
-    parts, precision = relative**2, eps(relative.dtype)
+    # A traced share that is negative or NaN cannot raise.
+    parts, precision = nan_unless(share >= 0, relative**2), eps(relative.dtype)
     # A share that is met exactly must not be missed by rounding, nor sought among zeros.
     missing = jnp.cumsum(parts) < share * (1 - 16 * precision)
     live = relative > 10 * precision * relative[0]
@@ -127,7 +129,9 @@ def solve_to_size(
             )
         rank, parts, short = jax.device_get(found)
         if count == side or not short.any():
-            return result, int(rank.max(initial=1))
+            most = int(rank.max(initial=1))
+            # Ties and zeros among the dropped components would spoil a second derivative.
+            return solve(most)[0] if is_traced(result) and most < count else result, most
         share = float(size.share)  # type: ignore[arg-type]
         needed = max(_needed(row.astype(float), share, side) for row in parts[short])
         count = _count_for(max(needed, count + 1), op)

@@ -63,6 +63,15 @@ def test_every_branch_stays_where_no_report_could_be_read():
         assert kernel(xs[2]) == 7
 
 
+def test_a_discarded_answer_does_not_stop_a_search_for_nan():
+    @program()
+    def root(x):
+        return jnp.sqrt(replace_if(rarely(x < 0, "negative"), lambda: -x, x))
+
+    with jax.debug_nans(True):
+        assert root(np.float32(-4)) == 2
+
+
 def test_the_programs_used_longest_ago_are_freed(kept, monkeypatch):
     monkeypatch.setattr(programs, "_MOST_KERNELS", 3 * (programs._OVERHEAD + 1))
     sine = program()(lambda x: jnp.sin(x))

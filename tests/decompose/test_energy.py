@@ -85,6 +85,8 @@ def test_max_k_fixes_the_shapes_and_a_share_may_be_traced():
         assert not (fit.U[:, rank:].any() or fit.S[rank:].any() or fit.Vh[rank:].any())
         for found in B, ((fit.U * fit.S[None]) @ fit.Vh).T:
             assert_close(found, truncated(A, rank), 1e-10)
+    for fit, B in map(run, [-0.5, np.nan]):
+        assert np.isnan(fit.S).all() and np.isnan(B).all()
 
 
 def test_derivatives_are_those_at_the_chosen_rank():
@@ -98,6 +100,17 @@ def test_derivatives_are_those_at_the_chosen_rank():
 
     slope = np.sum((truncated(A + 1e-6 * W, 3) - truncated(A - 1e-6 * W, 3)) * W) / 2e-6
     assert_close(np.sum(jax.grad(loss)(A) * W), slope, 1e-4)
+
+
+def test_an_eager_second_derivative_is_not_spoiled_by_the_zeros_that_are_dropped():
+    A, W = with_spectrum(SHAPE, [3, 2, 1]), gaussian(SHAPE, 4)
+
+    def loss(t):
+        U, S, Vh = jaxsvd.svd(A + t * W, 0.9)
+        return jnp.sum((U * S[None]) @ Vh * W)
+
+    values = [np.sum(truncated(A + t * W, 2) * W) for t in (-1e-4, 0, 1e-4)]
+    assert_close(jax.jacfwd(jax.grad(loss))(0.0), np.diff(values, 2)[0] / 1e-8, 1e-4)
 
 
 def test_pca_keeps_a_share_of_the_weighted_standardized_variance():

@@ -64,6 +64,14 @@ def test_warm_steps_track_a_turning_subspace_without_a_change_of_sign(dtype):
     assert_close(U.conj().T @ A, S[:, None] * Vh, 1e-5)
 
 
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_a_warm_start_may_be_on_the_scale_of_the_matrix(scale):
+    A, key = with_spectrum((30, 20), np.linspace(2, 1, 20), 0, "f4"), jax.random.key(0)
+    _, S, Vh = np.linalg.svd(A * np.float32(scale))
+    fit = jaxsvd.randomized_svd(A * np.float32(scale), 3, key=key, init=Vh[:3].T * S[:3])
+    assert_close(fit.Vh, Vh[:3], 1e-4)
+
+
 def test_a_warm_step_is_differentiated_in_its_start_too():
     def loss(X):
         U, S, Vh = jaxsvd.randomized_svd(X[1:], 2, key=jax.random.key(0), init=X[0], oversample=1)
