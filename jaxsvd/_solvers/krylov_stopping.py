@@ -7,7 +7,9 @@ more tests cover the two ways in which a leading pair can be missing.
 not among those found. The Krylov relation ``H V = V T + V_next B`` gives its coordinates,
 ``V^H x = (c - T)^-1 B^H V_next^H x``, and so bounds its overlap with the r random start vectors.
 Any fixed unit vector has a squared overlap near r / d. Once the bound is far below that, no such x
-is likely to exist, whatever the warm start was.
+is likely to exist, whatever the warm start was. That bound leaves out the pairs that were found. In
+one of those, x at a distance g hides with a chance of about ``(residual / g) ** r``, so a block of
+under four vectors must bring its residuals lower than the tolerance asks.
 
 *It repeats a value more often than there are random vectors.* Then it can be orthogonal to all of
 them, and the sign is a run of r equal Ritz values. Those are locked and the search starts afresh.
@@ -79,7 +81,10 @@ def upper_score(values: Array, plan: Plan) -> Array:
 
 def _allowed(plan: Plan, ritz: Ritz, tol: Array) -> Array:
     """The recurrence does not see rounding errors, so it leaves room for them."""
-    return allowed_residuals(ritz.values[: plan.k], ritz.norm / 4, 0.7 * tol, plan.rounding)
+    # A value ten tolerances beyond a found one then hides in it with the usual risk. The floor
+    # stays, since below it the search would have to part ties that rounding has split.
+    share = 0.7 * min(1, 10 * _RISK ** (1 / plan.random))
+    return allowed_residuals(ritz.values[: plan.k], ritz.norm / 4, share * tol, plan.rounding)
 
 
 def shortfall(plan: Plan, ritz: Ritz, hidden: Array, tol: Array, d: int) -> Array:

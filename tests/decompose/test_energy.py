@@ -55,9 +55,10 @@ def test_edges_of_a_share():
     def rank(S, share):
         return jaxsvd.svd(with_spectrum(SHAPE, S, dtype=np.float32), share).rank
 
-    assert rank(np.ones(8), 0.5) == 4
+    # The zero matrix takes the rare branches, so later calls have nothing left to compile.
+    assert (rank(np.ones(8), 0.5), rank([0], 0.5)) == (4, 1)
     with no_compilation():
-        assert (rank([3, 2, 1], 1 - 1e-12), rank([0], 0.5), rank([1, 1], 1e-9)) == (3, 1, 1)
+        assert (rank([3, 2, 1], 1 - 1e-12), rank([1, 1], 1e-9)) == (3, 1)
     with pytest.warns(jaxsvd.ConvergenceWarning, match="holds NaN"):
         assert np.isnan(jaxsvd.svd(np.full(SHAPE, np.nan, np.float32), 0.5).S).all()
 

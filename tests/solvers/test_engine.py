@@ -101,6 +101,14 @@ def test_a_filter_does_not_have_to_part_values_that_differ_by_rounding(route):
         assert_orthonormal(vectors, 50 * np.finfo(np.float32).eps)
 
 
+def test_one_vector_does_not_settle_on_a_cluster_just_below_the_largest_value():
+    w = np.r_[1.001, np.ones(20), np.linspace(0.1, 0, D - 21)]
+    A = (V * w @ V.T).astype(np.float32)
+    assert krylov_plan.plan_krylov(jaxsvd.as_operator(A), 1, "largest").block == 1
+    found = [jaxsvd.eigsh(A, 1, key=jax.random.key(i)).eigenvalues for i in range(300)]
+    assert_close(np.ravel(found), np.full(300, w[0]), 1e-5)
+
+
 def test_what_a_call_leaves_behind_is_seen_by_the_next():
     S = np.r_[np.ones(9), np.linspace(0.9, 0.85, 8), np.linspace(0.05, 0, D - 17)]
     A = with_spectrum((260, D), S)
