@@ -2,8 +2,8 @@
 
 A value counts within three times jaxsvd's `tol`. matfree has no tolerance, and one lucky key would
 pass with far too little. So it gets about the fewest steps and probes at which its RMS error over
-keys is jaxsvd's. That is out of its reach but for the Laplacian, so elsewhere it need only match
-jaxsvd's standard error or, for the square, its tolerance.
+keys is jaxsvd's. That holds for the Laplacian. For `abs` it need only match jaxsvd's standard error,
+and for the square and the kernel its tolerance, which favours matfree.
 """
 
 from functools import partial
@@ -23,10 +23,11 @@ from spectra import library
 
 import jaxsvd
 
-KERNEL = Input(inputs.kernel, (4001, 4001))
+KERNEL = Input(inputs.kernel, (3001, 3001))
 SMALL_KERNEL = Input(inputs.kernel, (2003, 2003))
 LAPLACIAN = Input(inputs.shifted_laplacian, (151, 149))
-NETWORK = Input(inputs.network, (503, 47, 37))
+TRAINED = Input(inputs.network, (251, 29, 23))
+UNTRAINED = Input(inputs.untrained_network, (251, 29, 23))
 
 
 def quadrature(f, product, like, A, steps, probes):
@@ -63,7 +64,7 @@ LOGDET = to_tolerance(
     jaxsvd.estimate_logdet,
     by_factoring,
     [
-        matfree(matfree_logdet, 140, 32),
+        matfree(matfree_logdet, 120, 24),
         matfree(matfree_logdet, 16, 30, ways="sparse"),
         Peer("Cholesky", by_factoring, arrays="numpy jax", ways="dense grad sparse"),
     ],
@@ -163,10 +164,10 @@ def of_hessian(f, steps, probes, tol):
 
 
 def targets():
-    for name, case in {
-        "`abs`": of_hessian(jnp.abs, 60, 200, 0.02),
-        "`square`": of_hessian(jnp.square, 2, 1200, 0.01),
-    }.items():
-        yield Row(
-            "targets", f"`estimate_trace` of {name} of a Hessian", case, NETWORK, "jit", target=2
-        )
+    for name, case, network in [
+        ("`abs` of a trained", of_hessian(jnp.abs, 24, 280, 0.02), TRAINED),
+        ("`square` of a trained", of_hessian(jnp.square, 2, 780, 0.02), TRAINED),
+        ("`abs` of an untrained", of_hessian(jnp.abs, 20, 18, 0.02), UNTRAINED),
+    ]:
+        name = f"`estimate_trace` of {name} network's Hessian"
+        yield Row("targets", name, case, network, "jit", target=2)

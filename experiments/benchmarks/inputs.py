@@ -193,6 +193,14 @@ def kernel(shape, *, rng):
     return ((1 + r) * np.exp(-r) + 0.01 * np.eye(len(r)),)
 
 
+def untrained_network(shape, *, rng):
+    """As `network`, with random weights and inputs of mean zero, so few directions stand out."""
+    n, d, hidden = shape
+    labels = np.eye(10)[rng.integers(10, size=n)]
+    X = labels @ normal(rng, 10, d) + normal(rng, n, d)
+    return normal(rng, (d + 10) * hidden) / d**0.5, X, labels
+
+
 def network(shape, *, rng):
     """Trained weights and data of ten classes; the shape is samples, inputs and hidden units."""
     n, d, hidden = shape
