@@ -94,15 +94,19 @@ def program(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
 
         @functools.wraps(kernel)
         def call(*args: Any, **kwargs: Any) -> T:
-            # An answer that is to be discarded may hold NaN, at which JAX's debugging would stop.
-            if not is_eager() or jax.debug_nans.value or jax.debug_infs.value:
+            if not is_eager():
                 return (kernel if current_report() else jitted)(*args, **kwargs)
             given = dict(zip(names, args, strict=False), **kwargs)
             fixed = [given.pop(name, None) for name in static]
             leaves, tree = jax.tree.flatten(given)
             types = [(getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in leaves]
             key = kernel, *fixed, tree, *types
-            return _run(key, functools.partial(kernel, *args, **kwargs), static)
+            bound = functools.partial(kernel, *args, **kwargs)
+            if jax.debug_nans.value or jax.debug_infs.value:
+                # A discarded answer may hold NaN, so the branches are first found unwatched.
+                with jax.debug_nans(False), jax.debug_infs(False):
+                    _run(key, bound, static)
+            return _run(key, bound, static)
 
         return call
 

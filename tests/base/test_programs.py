@@ -70,6 +70,8 @@ def test_a_discarded_answer_does_not_stop_a_search_for_nan():
 
     with jax.debug_nans(True):
         assert root(np.float32(-4)) == 2
+        with pytest.raises(FloatingPointError):
+            program()(lambda x: jnp.log(x))(np.float32(-4))
 
 
 def test_the_programs_used_longest_ago_are_freed(kept, monkeypatch):
