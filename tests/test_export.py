@@ -31,7 +31,7 @@ def test_column_names_are_kept_if_they_can_be_written():
     def fit(*names):
         return jaxsvd.pca(pd.DataFrame(X, columns=names), 2)
 
-    named = fit("a", "\u00e9'", 3, 0.5)
+    named = fit(np.str_("a"), "\u00e9'", 3, 0.5)
     served = reloaded(lambda fit: fit, named).call(named)
     assert jax.tree.structure(served) == jax.tree.structure(named)
     with pytest.raises(TypeError, match="rename the columns"):

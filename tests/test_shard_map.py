@@ -1,8 +1,10 @@
 """Inside ``shard_map``, JAX checks over which axes each value varies, while it traces."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 import jaxsvd
 from tests.calls import ALL, DIFFERENTIABLE, key, loss_of
@@ -52,3 +54,34 @@ def test_vectors_that_vary_more_than_a_traced_function_expects_are_refused():
     H = on_each_device(lambda x: jaxsvd.hessian_operator(lambda w: w @ w, np.ones(3)) @ x)
     with pytest.raises(TypeError, match="pcast"):
         outline(H, 2, 3)
+
+
+def sums_in_own_branches(jaxpr, inside=False):
+    """For each sum over the devices, whether it lies in a branch that only some may take."""
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        if name.startswith("psum"):
+            yield inside
+        splits = name == "cond" and bool(equation.invars[0].aval.manual_axis_type.varying)
+        for part in jaxprs_in_params(equation.params):
+            yield from sums_in_own_branches(part, inside or splits)
+
+
+BRANCHING = {
+    "logdet": lambda op: jaxsvd.estimate_logdet(op, key=key()).value,
+    "norm step": lambda op: jaxsvd.spectral_norm_step(op, jnp.ones(300)).value,
+    "slope of f": lambda op: jax.grad(
+        lambda c: jaxsvd.estimate_trace(op.shift(c), key=key(), f=jnp.log).value
+    )(1.0),
+}
+
+
+@pytest.mark.parametrize("name", BRANCHING)
+def test_every_device_reaches_the_sum_of_a_shared_gradient(name):
+    def loss(t, stack):
+        mapped = on_each_device(lambda A: BRANCHING[name](jaxsvd.as_operator(A).shift(t)))
+        return mapped(stack).sum()
+
+    stack = jax.ShapeDtypeStruct((2, 300, 300), np.float32)
+    found = list(sums_in_own_branches(jax.make_jaxpr(jax.grad(loss))(np.float32(1), stack).jaxpr))
+    assert found and not any(found)

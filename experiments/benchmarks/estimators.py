@@ -2,8 +2,8 @@
 
 A value counts within three times jaxsvd's `tol`. matfree has no tolerance, and one lucky key would
 pass with far too little. So it gets about the fewest steps and probes at which its RMS error over
-keys is jaxsvd's. That holds for the Laplacian. For `abs` it need only match jaxsvd's standard error,
-and for the square and the kernel its tolerance, which favours matfree.
+keys is jaxsvd's. That holds for the Laplacian. For `abs` it need only match jaxsvd's standard
+error, and for the square and the kernel its tolerance, which favours matfree.
 """
 
 from functools import partial

@@ -31,6 +31,15 @@ def _anywhere_vmap(size: int, batched: list[bool], flag: Array) -> tuple[Array, 
     return anywhere(flag), False
 
 
+def in_step(flag: Array) -> Array:
+    """The flag of a branch that is harmless to take, or true if it may differ between devices.
+
+    It is for a differentiated branch that multiplies by a user's operator. Inside ``shard_map``,
+    the gradient of a replicated leaf is summed in there, and the sum waits for every device.
+    """
+    return jnp.bool_(True) if varying_axes(flag) else flag
+
+
 def select(flag: Array, chosen: T, otherwise: T) -> T:
     """One of two pytrees that are both at hand, by a scalar flag."""
     return jax.tree.map(functools.partial(jnp.where, flag), chosen, otherwise)
@@ -143,17 +152,25 @@ def cond(
     return result
 
 
-def replace_if(needed: Array | Literal[False], compute: Callable[[], T], otherwise: T) -> T:
+def replace_if(
+    needed: Array | Literal[False],
+    compute: Callable[[], T],
+    otherwise: T,
+    *,
+    together: bool = False,
+) -> T:
     """``compute()`` where the scalar ``needed`` is true, else ``otherwise``.
 
     Under ``vmap``, ``lax.cond`` always runs both branches. This runs ``compute`` only when some
-    member of the batch needs it, and no member's answer depends on the others.
+    member of the batch needs it, and no member's answer depends on the others. With
+    ``together``, the devices run it `in_step`.
     """
     if needed is False:
         return otherwise
     if current_report():
         return cond(needed, compute, lambda: otherwise)
-    return cond(anywhere(needed), lambda: select(needed, compute(), otherwise), lambda: otherwise)
+    taken = in_step(anywhere(needed)) if together else anywhere(needed)
+    return cond(taken, lambda: select(needed, compute(), otherwise), lambda: otherwise)
 
 
 def update_if(needed: Array | Literal[False], update: Callable[[T], T], state: T) -> T:

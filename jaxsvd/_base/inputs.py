@@ -149,8 +149,8 @@ def host_shape(A: Matrix) -> tuple[int, ...]:
     return tuple(getattr(A, "shape", ()))
 
 
-def padded_rows(*views: Matrix, weights: Weights = None) -> Padding | None:
-    """The padding for matrices or stacks with the same rows, if all of them are host data.
+def padded_rows(*views: Matrix, weights: Weights = None, stacks: bool = True) -> Padding | None:
+    """The padding for matrices or ``stacks`` with the same rows, if all of them are host data.
 
     Pass its ``rows`` to `take_origin` or `as_array`, and itself to `as_weights`. Input of a wrong
     shape gets None, so that its error shows the shape as it was given.
@@ -160,6 +160,8 @@ def padded_rows(*views: Matrix, weights: Weights = None) -> Padding | None:
         return None
     shapes = [host_shape(A) for A in views]
     if any(len(shape) < 2 or 0 in shape or shape[-2] != shapes[0][-2] for shape in shapes):
+        return None
+    if not stacks and max(map(len, shapes)) > 2:
         return None
     count = shapes[0][-2]
     return Padding(count, padded_length(count, sum(map(math.prod, shapes)) // count))

@@ -13,12 +13,13 @@ from jaxsvd._base.inputs import Matrix, as_array, host_shape, padded_rows, with_
 from jaxsvd._base.precision import eps
 from jaxsvd._base.programs import is_eager
 from jaxsvd._decompose.energy import leading
+from jaxsvd._operators.conversion import to_operator
 from jaxsvd._operators.protocol import Operator
 
 
-def with_zero_rows(A: Matrix) -> tuple[Matrix, int | None]:
+def with_zero_rows(A: Matrix, stacks: bool = True) -> tuple[Matrix, int | None]:
     """The argument called A, and how many rows it had if it has been given more."""
-    padding = padded_rows(A) if is_eager() else None
+    padding = padded_rows(A, stacks=stacks) if is_eager() else None
     if padding is None or not host_shape(A)[-1] < padding.count < padding.rows:
         return A, None
     if scipy.sparse.issparse(A):
@@ -30,7 +31,7 @@ def triplets_of_padded(
     decompose: Callable[[Operator], Any], A: Matrix, convert: Callable[[Matrix, str], Operator]
 ) -> tuple[Any, Operator]:
     """A decomposition with a field U, by way of `with_zero_rows`, and the operator that it read."""
-    padded, count = with_zero_rows(A)
+    padded, count = with_zero_rows(A, stacks=convert is not to_operator)
     fit = decompose(op := convert(padded, "A"))
     if count is None:
         return fit, op

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsvd._base.control import cond, fori_loop, scan, while_loop
+from jaxsvd._base.control import cond, fori_loop, in_step, scan, while_loop
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import column_dots, matmul, real_dtype, times
 from jaxsvd._base.varying import as_varying
@@ -110,12 +110,14 @@ def _response_jvp(
         coefficients = matmul(transform, _slopes(f, points))
 
         def term(state: tuple[Array, ...], j: Array) -> tuple[tuple[Array, ...], Array]:
+            wanted = j < 2 * depth
+
             def advanced(last: Array, T: Array, X: Array) -> tuple[Array, Array, Array]:
                 shifted = times(op.matmat(T) - times(T, centre), jnp.where(j, 2, 1) / radius)
-                return T, shifted - last, X + times(T, coefficients[j])
+                return T, jnp.where(wanted, shifted - last, 0), X + times(T, coefficients[j])
 
             moment = column_dots(Z, state[1]).real.mean()
-            return cond(j < 2 * depth, advanced, lambda *state: state, *state), moment
+            return cond(in_step(wanted), advanced, lambda *state: state, *state), moment
 
         start: tuple[Array, ...] = jnp.zeros_like(Z), Z, jnp.zeros_like(Z)
         (*_, X), moments = scan(term, start, orders)

@@ -11,6 +11,7 @@ fewer probes. The identity holds for all A at once, so the derivative holds V fi
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -125,9 +126,8 @@ def _split(op: Operator, space: Dominant, *, anew: bool) -> tuple[_Complement, A
         L, value, error = _by_cholesky(H, op.eps)
         return matmul(lapack.lower_inverse(L), images), value, error
 
-    F, value, error = replace_if(
-        space.size > 0 if len(space.basis) else False, factored, (space.basis, zero, zero)
-    )
+    needed: Array | Literal[False] = space.size > 0 if len(space.basis) else False
+    F, value, error = replace_if(needed, factored, (space.basis, zero, zero), together=anew)
     return _Complement(op, inverse_scale, space.basis, F, space.size > 0), value, error
 
 

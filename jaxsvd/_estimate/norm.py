@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxsvd._base.control import replace_if, scan
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.gram import tall_products
-from jaxsvd._base.inputs import Matrix, as_start, check_count, host_shape
+from jaxsvd._base.inputs import Matrix, as_start, check_count
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.precision import column_dots, magnitude, nan_unless, times
 from jaxsvd._base.programs import program
@@ -38,8 +38,7 @@ from jaxsvd._solvers.ties import phases
 
 def to_padded_operator(A: Matrix) -> Operator:
     """`to_operator` for what depends on the singular values alone, and takes no stack."""
-    # A stack is left as it is, so that its error shows the shape that was given.
-    return to_operator(with_zero_rows(A)[0] if len(host_shape(A)) == 2 else A, "A")
+    return to_operator(with_zero_rows(A, stacks=False)[0], "A")
 
 
 def tall(op: Operator) -> Operator:
@@ -196,7 +195,7 @@ def _power_steps(op: Operator, v: Array, num_iters: int) -> NormStepResult:
     def step(V: Array, _: None) -> tuple[Array, Array]:
         Y = op.matmat(V)
         # A vector that A maps to zero would stay there for ever.
-        Y = replace_if(jnp.all(Y == 0), lambda: op.matmat(spare), Y)
+        Y = replace_if(jnp.all(Y == 0), lambda: op.matmat(spare), Y, together=True)
         W, lengths = normalized(op.rmatmat(normalized(Y)[0]))
         return jnp.where(lengths[0] == 0, spare, W), lengths[0]
 

@@ -67,7 +67,7 @@ def as_samples(weights: Weights, center: bool, **views: Matrix) -> Samples:
             raise ValueError(f"{name} must be None when X is a Summary; pass {name} to summarize")
         return _of_summary(first, list(views))
 
-    padding = padded_rows(*views.values(), weights=weights)
+    padding = padded_rows(*views.values(), weights=weights, stacks=False)
     options: Any = {"weights": weights, "center": center, "rows": padding and padding.rows}
     taken = {name: take_origin(A, name, **options) for name, A in views.items()}
     ops = {name: to_data(A, name) for name, (A, _) in taken.items()}

@@ -8,10 +8,18 @@ import ast
 import dataclasses
 
 import jax
+import numpy as np
+
+
+def _plain(x: object) -> object:
+    """NumPy's strings and numbers equal Python's, but are not written as literals."""
+    if isinstance(x, tuple):
+        return tuple(map(_plain, x))
+    return x.item() if isinstance(x, np.generic) and x.dtype.kind in "Ubiuf" else x
 
 
 def _write(fields: tuple[object, ...]) -> bytes:
-    text = repr(tuple(fields))
+    text = repr(_plain(tuple(fields)))
     try:
         ast.literal_eval(text)
     except (SyntaxError, ValueError):

@@ -1,5 +1,7 @@
 """Host data is padded, so nearby sizes share their programs and keep their own answers."""
 
+import functools
+
 import jax
 import numpy as np
 import pandas as pd
@@ -95,3 +97,9 @@ def test_a_prepared_matrix_has_the_structure_of_one_with_a_few_more_entries():
 def test_padding_does_not_raise_the_largest_rank():
     with pytest.raises(ValueError, match="k must be between 1 and 3"):
         jaxsvd.pca(gaussian((3, 9)), 4)
+
+
+def test_a_refused_stack_is_shown_in_its_own_shape():
+    for call in jaxsvd.pca, functools.partial(jaxsvd.randomized_svd, key=jax.random.key(0)):
+        with pytest.raises(ValueError, match=r"\(2, 37, 6\)"):
+            call(np.ones((2, 37, 6)), 2)
