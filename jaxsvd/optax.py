@@ -112,7 +112,7 @@ def _base_point(W: Array) -> Array:
     W = _widened(W)
     G = _multiply(W.mT.conj(), W)
     identity = jnp.broadcast_to(jnp.eye(W.shape[-1], dtype=W.dtype), G.shape)
-    near = jnp.linalg.matrix_norm(G - identity) <= _OFF_MANIFOLD
+    near = jnp.linalg.norm(G - identity, axis=(-2, -1)) <= _OFF_MANIFOLD
     return lax.cond(near.all(), lambda W: W, polar_factor, W)
 
 

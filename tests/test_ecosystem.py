@@ -22,6 +22,7 @@ MAKERS = {
     "CCAResult": "cca",
     "CoclusterResult": "cocluster",
     "CoembedResult": "coembed",
+    "DensityResult": "spectral_density",
     "EigshResult": "eigsh",
     "Estimate": "estimate_trace",
     "ImputeResult": "impute",

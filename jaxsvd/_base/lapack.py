@@ -123,11 +123,11 @@ class _Attempt(NamedTuple):
     failed: Array
 
 
-def shifted_cholesky(C: Array, least: float, *, try_none: bool = False) -> tuple[Cholesky, Array]:
+def shifted_cholesky(C: Array, least: float) -> tuple[Cholesky, Array]:
     """The factor of one semidefinite C with its diagonal raised by a fraction, and that fraction.
 
     The shift that is sure to work would cost most of float32's digits, so it starts at ``least``
-    and grows. With ``try_none`` there is no shift if every pivot is above that fraction anyway.
+    and grows.
     """
     entries = jnp.maximum(jnp.abs(diagonal(C)), eps(C.dtype) ** 2)
     added = jnp.diag(entries).astype(C.dtype)
@@ -136,11 +136,11 @@ def shifted_cholesky(C: Array, least: float, *, try_none: bool = False) -> tuple
         shift = last.next_shift
         L = cholesky(C + times(added, shift))
         # A pivot far below the shift is luck, and its inverse would magnify rounding.
-        floor = jnp.where(shift == 0, least, shift / 2) * entries
+        floor = shift / 2 * entries
         failed = ~(abs2(diagonal(L)) > floor).all() & (shift < 1) & jnp.isfinite(floor).all()
-        return _Attempt(L, shift, jnp.maximum(4 * shift, least), failed)
+        return _Attempt(L, shift, 4 * shift, failed)
 
-    first = jnp.asarray(0 if try_none else least, entries.dtype)
+    first = jnp.asarray(least, entries.dtype)
     end = while_loop(lambda s: s.failed, attempt, _Attempt(C, first, first, jnp.bool_(True)))
     return Cholesky(adjoint(lower_inverse(end.L)), adjoint(end.L)), end.shift
 

@@ -45,8 +45,6 @@ _MOST_GRAM_STEPS, _TALL = 32, 4
 # A basis stays this small if that leaves four steps a cycle. LAPACK then solves the projected
 # problem on one thread, which under `jit` on older JAX saves nearly half of a call.
 _SMALL_BASIS = 64
-# What a restart keeps of a search with one vector, where memory is no concern.
-_SINGLE_KEEP = 6
 # A program reserves the memory of its direct solve, so the side of that is limited. For sparse and
 # matrix-free input it stays near the memory of the basis.
 _DIRECT_DENSE, _DIRECT_SPARSE = 2048, 384
@@ -60,13 +58,13 @@ def _dense_pass(block: int) -> float:
 
 
 def _block(op: Operator, k: int, which: str, dense: bool) -> int:
-    """Narrow blocks need the fewest vectors, and wide ones read the matrix the fewest times."""
+    """Narrow blocks need the fewest vectors, and wide ones read the matrix the fewest times.
+
+    One vector is twice as fast for k = 1 on a matrix in cache, but can miss a value nearby.
+    """
     n, d = op.shape
     if block := tuning().krylov_block:
         return block if k <= 2 * block else 2 * block
-    if dense and k == 1:
-        # No copy of the one value is wanted. A matrix in cache gains 1.5 to 2.5, others nothing.
-        return 1
     if dense and n * d > 2**22:
         return 8 if k <= 10 else 16 if k < 64 else 32
     if dense or op.num_entries is None:
@@ -114,8 +112,6 @@ def plan_krylov(op: Operator, k: int, which: str, warm: int = 0) -> Plan | None:
     # The k-th pair converges by its gap to the first that a block cannot hold, so that is kept.
     keep = math.ceil((k + max(random, k // 4)) / block) * block
     steps = min(max(3 if warm else 6, keep // block), (d - keep) // block - 1)
-    if dense and block == 1:
-        keep, steps = _SINGLE_KEEP, 3 * _SINGLE_KEEP
     if keep + 4 * block <= _SMALL_BASIS:
         steps = min(steps, (_SMALL_BASIS - keep) // block)
     if steps < (2 if dense else 1):

@@ -72,9 +72,9 @@ def test_the_factor_with_its_inverse_is_that_of_numpy():
     assert_close(inverse @ R, np.eye(130), 1e-13)
 
 
-def test_a_shift_is_added_only_where_it_is_needed_and_grows_until_it_works():
-    factor = jax.jit(lambda C: shifted_cholesky(C, 1e-6, try_none=True))
-    for least_eigenvalue, expected in (0.5, 0), (0, 1e-6), (-1e-5, 1.6e-5):
+def test_a_shift_grows_until_it_works():
+    factor = jax.jit(lambda C: shifted_cholesky(C, 1e-6))
+    for least_eigenvalue, expected in (0.5, 1e-6), (0, 1e-6), (-1e-5, 1.6e-5):
         C = np.array([[1, 1 - least_eigenvalue], [1 - least_eigenvalue, 1]], float)
         (_, R), shift = factor(C)
         assert shift == pytest.approx(expected)

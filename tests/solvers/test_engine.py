@@ -101,10 +101,14 @@ def test_a_filter_does_not_have_to_part_values_that_differ_by_rounding(route):
         assert_orthonormal(vectors, 50 * np.finfo(np.float32).eps)
 
 
-def test_one_vector_does_not_settle_on_a_cluster_just_below_the_largest_value():
+@pytest.mark.parametrize("block", [1, 4])
+def test_a_search_does_not_settle_on_a_cluster_just_below_the_largest_value(block, monkeypatch):
     w = np.r_[1.001, np.ones(20), np.linspace(0.1, 0, D - 21)]
     A = (V * w @ V.T).astype(np.float32)
-    assert krylov_plan.plan_krylov(jaxsvd.as_operator(A), 1, "largest").block == 1
+    if block == 1:
+        monkeypatch.setattr(krylov_plan, "_MOST_ENTRIES", 0)
+        A = jaxsvd.from_matvec(lambda x, A: A @ x, A[0], args=(A,), hermitian=True)
+    assert krylov_plan.plan_krylov(jaxsvd.as_operator(A), 1, "largest").block == block
     found = [jaxsvd.eigsh(A, 1, key=jax.random.key(i)).eigenvalues for i in range(300)]
     assert_close(np.ravel(found), np.full(300, w[0]), 1e-5)
 
