@@ -10,8 +10,11 @@ from tests.matrices import assert_close, gaussian
 
 INDICES = np.array([[[0, 1], [2, 0], [1, 1], [2, 2]], [[1, 0], [0, 2], [2, 1], [1, 0]]])
 VALUES, X = gaussian((2, 4), dtype=np.float32), gaussian((2, 3, 2), 1, np.float32)
-MESH = jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
 SPLIT, SHARED = jax.P("x"), jax.P()
+
+
+def mesh():
+    return jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
 
 
 def dense(values, indices, X):
@@ -46,7 +49,7 @@ def check(product, split):
             return product(*(x[0] for x in stacks))
 
         def loss(values, X):
-            mapped = jax.shard_map(local, mesh=MESH, in_specs=specs, out_specs=SPLIT)
+            mapped = jax.shard_map(local, mesh=mesh(), in_specs=specs, out_specs=SPLIT)
             return jnp.sin(mapped(values, indices, X)).sum()
 
         point = values, vectors
@@ -67,7 +70,9 @@ def check_decomposition():
         loss = jax.value_and_grad(lambda *x: jnp.sin(f(*x)).sum(), (0, 1))
         return jax.jit(loss)(stack, shared)
 
-    found = derivatives(jax.shard_map(local, mesh=MESH, in_specs=(SPLIT, SHARED), out_specs=SPLIT))
+    found = derivatives(
+        jax.shard_map(local, mesh=mesh(), in_specs=(SPLIT, SHARED), out_specs=SPLIT)
+    )
     expected = derivatives(lambda stack, shared: jax.vmap(local, (0, None))(stack[:, None], shared))
     jax.tree.map(lambda x, y: assert_close(x, y, 1e-4), found, expected)
 
@@ -83,7 +88,7 @@ def check_data_parallel_hessian():
     def local(part):
         return top(part, lambda loss: jax.lax.psum(loss, "x"))
 
-    mapped = jax.shard_map(local, mesh=MESH, in_specs=SPLIT, out_specs=SHARED)
+    mapped = jax.shard_map(local, mesh=mesh(), in_specs=SPLIT, out_specs=SHARED)
     found, expected = (
         jax.jit(jax.value_and_grad(f))(data) for f in (mapped, lambda data: top(data, jnp.sum))
     )
