@@ -1,7 +1,7 @@
 """The trace of a function of a Hermitian matrix.
 
 No rule brackets a general f. So the chains deepen by half at a time, and the last change in their
-sums stands for the bias, which for a smooth f it exceeds. But two depths can agree on a wrong sum:
+sums stands for the bias, or up to twice that where they creep. Two depths can agree on a wrong sum:
 by chance across a jump in f, or while one node stands for a whole cluster around a kink, as for the
 absolute value of a Hessian. So f is also read across the stretch that each node could stand for.
 
@@ -76,6 +76,8 @@ from jaxsvd._solvers.tridiagonal import (
 _LEAST_DEPTH = 8
 # A change that is below this share of the one before may be small by chance, as at a kink in f.
 _STEEPEST_FALL = 0.2
+# Changes that fall more slowly than this count as falling so, which leaves twice the last to come.
+_SLOWEST_FALL = 2 / 3
 # The eigenvectors of a larger space would cost more than the variance that they remove.
 _MOST_DEFLATED = 128
 # A derivative's chains have at least this depth, which finds the ends of the spectrum to 0.5%.
@@ -152,6 +154,12 @@ def _unresolved(f: Program, rule: GaussRule) -> Array:
     return (rule.weights * rough).sum(axis=1) / 16
 
 
+def _yet_to_come(change: Array, before: Array) -> Array:
+    """The bias, from the last two changes. Those of one sign go on as a geometric series."""
+    fall = jnp.clip(change / jnp.where(before == 0, jnp.inf, before), 0.5, _SLOWEST_FALL)
+    return jnp.maximum(jnp.abs(change) * fall / (1 - fall), _STEEPEST_FALL * jnp.abs(before))
+
+
 class _Start(NamedTuple):
     """Where a batch joins the ladder of depths, from what the batch before it found."""
 
@@ -211,9 +219,9 @@ def _sampled(
             samples = n * (rule.weights * values).sum(axis=1)
             size = n * (rule.weights * _sizes(op, f, rule.nodes, values)).sum(axis=1).max()
             moved, spread = mean_and_stderr(samples - last.samples)
-            change = jnp.where(before == 0, first.change, jnp.hypot(moved, spread))
-            bias = jnp.maximum(change, _STEEPEST_FALL * last.change)
-            bias = jnp.maximum(bias, n * _unresolved(f, rule).mean())
+            change = jnp.copysign(jnp.hypot(moved, spread), moved)
+            change = jnp.where(before == 0, first.change, change)
+            bias = jnp.maximum(_yet_to_come(change, last.change), n * _unresolved(f, rule).mean())
             batch = as_batch(samples)
             batch = batch._replace(stderr=batch.stderr * few_samples(b), bias=bias, size=size)
             # If f is zero at every node, they may not have reached the place where it is not.

@@ -136,6 +136,12 @@ def test_a_kink_or_a_jump_in_f_is_covered(name, count):
     assert_covers(traces((matrix(name), count)), np.sum(w > 0.5 if count else np.abs(w)), slack=10)
 
 
+def test_sums_that_creep_towards_their_limit_are_covered():
+    w, Q = np.geomspace(1e-5, 1, N), orthonormal((N, N))
+    logs = over_keys(lambda A, key: estimate_trace(A, key=key, f=jnp.log, tol=0.05), 10)
+    assert_covers(logs(((Q * w) @ Q.T).astype(np.float32)), np.log(w).sum())
+
+
 @given(st.sampled_from(sorted(SPECTRA)), scales, seeds)
 def test_the_trace_of_a_root_scales(name, scale, seed):
     op, key = hermitian(matrix(name) * np.float32(scale)), jax.random.key(seed)
