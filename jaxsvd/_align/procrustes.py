@@ -25,15 +25,13 @@ from jaxsvd._base.frames import column_names, match_columns
 from jaxsvd._base.inputs import (
     Matrix,
     Padding,
-    Scalar,
     Weights,
     as_weights,
-    check_count,
-    check_flag,
     host_shape,
     padded_rows,
     working_dtype,
 )
+from jaxsvd._base.options import Scalar, check_count, check_flag
 from jaxsvd._base.origins import Origin, origin_or_zero, take_origin
 from jaxsvd._base.padding import padded_length
 from jaxsvd._base.precision import nan_unless
@@ -41,11 +39,11 @@ from jaxsvd._base.programs import program
 from jaxsvd._base.results import Guarded, warn_if_stalled, warn_unless_converged
 from jaxsvd._base.routes import tuning
 from jaxsvd._decompose.polar import checked_settings
-from jaxsvd._operators.centering import Leading, as_leading
 from jaxsvd._operators.conversion import as_stack_or_operator, cast
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.dense_limit import check_dense
 from jaxsvd._operators.protocol import Operator
+from jaxsvd._operators.row_weights import Leading, as_leading
 from jaxsvd._solvers.partial_spectrum import Settings
 from jaxsvd._stats.affine import common_batch, with_batch
 

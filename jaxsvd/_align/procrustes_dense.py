@@ -29,7 +29,8 @@ from jaxsvd._base.precision import abs2, adjoint, magnitude, reciprocal, safe_sq
 from jaxsvd._base.routes import tuning
 from jaxsvd._base.stacks import inner_product, per_matrix, product, real_dot
 from jaxsvd._decompose.polar_dense import dense_polar
-from jaxsvd._operators.centering import Leading, as_anchor, corrected, is_within_reach, to_shares
+from jaxsvd._operators.column_moments import as_anchor, corrected
+from jaxsvd._operators.row_weights import Leading, is_within_reach, to_shares
 from jaxsvd._solvers.partial_spectrum import Settings
 
 Motion = tuple[Array, Array, Array]

@@ -15,7 +15,7 @@ from jaxsvd._base.precision import eps, finite_or_zero, hermitian_part, real_dty
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static
 from jaxsvd._base.stacks import inner_product, per_matrix, product, squared_norm
-from jaxsvd._operators.centering import Leading, to_shares
+from jaxsvd._operators.row_weights import Leading, to_shares
 from jaxsvd._solvers.closed_forms import is_small
 from jaxsvd._solvers.sylvester import frozen_eigh
 from jaxsvd._stats.affine import AffineMap

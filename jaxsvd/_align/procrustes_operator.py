@@ -37,17 +37,12 @@ from jaxsvd._base.stacks import real_dot
 from jaxsvd._decompose.polar import truncated_polar
 from jaxsvd._decompose.polar_dense import dense_polar
 from jaxsvd._decompose.svd_core import svd_core
-from jaxsvd._operators.centering import (
-    ColumnMoments,
-    Leading,
-    centered,
-    column_moments,
-    scale,
-    screen_rows,
-)
+from jaxsvd._operators.centering import centered, scale
+from jaxsvd._operators.column_moments import ColumnMoments, column_moments
 from jaxsvd._operators.lazy import Scaled
 from jaxsvd._operators.panels import by_columns, map_columns
 from jaxsvd._operators.protocol import Operator
+from jaxsvd._operators.row_weights import Leading, screen_rows
 from jaxsvd._solvers.partial_spectrum import Settings
 from jaxsvd._stats.moments import mean_terms
 

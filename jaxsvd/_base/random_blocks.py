@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxsvd._base.inputs import as_key
+from jaxsvd._base.options import as_key
 from jaxsvd._base.precision import real_dtype
 from jaxsvd._base.programs import program
 

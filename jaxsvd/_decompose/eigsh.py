@@ -10,8 +10,9 @@ from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
 
 from jaxsvd._base.entry import entry_point
-from jaxsvd._base.inputs import Matrix, check_choice, check_square
+from jaxsvd._base.inputs import Matrix, check_square
 from jaxsvd._base.old_jax import custom_jvp
+from jaxsvd._base.options import check_choice
 from jaxsvd._base.precision import inner, magnitude, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import Unpacks, pytree, warn_unless_converged

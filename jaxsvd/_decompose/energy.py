@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsvd._base.inputs import Scalar, as_nonnegative, is_traced
+from jaxsvd._base.inputs import is_traced
+from jaxsvd._base.options import Scalar, as_nonnegative
 from jaxsvd._base.padding import first_rows
 from jaxsvd._base.precision import abs2, column_norms, eps, magnitude, nan_unless, reciprocal, times
 from jaxsvd._base.routes import direct_is_cheaper

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._base.entry import entry_point
-from jaxsvd._base.inputs import Matrix, check_count, working_dtype
+from jaxsvd._base.inputs import Matrix, working_dtype
+from jaxsvd._base.options import check_count
 from jaxsvd._base.precision import adjoint, eps, magnitude, matmul
 from jaxsvd._base.programs import program
 from jaxsvd._base.routes import tuning

@@ -8,8 +8,9 @@ from jax import Array
 
 from jaxsvd._base.blocks import Block
 from jaxsvd._base.entry import entry_point
-from jaxsvd._base.inputs import Matrix, Scalar, check_choice, working_dtype
+from jaxsvd._base.inputs import Matrix, working_dtype
 from jaxsvd._base.old_jax import custom_jvp
+from jaxsvd._base.options import Scalar, check_choice
 from jaxsvd._base.precision import adjoint, hermitian_part, matmul, nan_unless
 from jaxsvd._base.programs import program
 from jaxsvd._base.random_blocks import as_seed

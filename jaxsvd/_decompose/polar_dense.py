@@ -15,8 +15,8 @@ from jax import Array, lax
 
 from jaxsvd._base import lapack
 from jaxsvd._base.control import as_one_stack, cond, replace_if
-from jaxsvd._base.inputs import Scalar
 from jaxsvd._base.old_jax import custom_jvp
+from jaxsvd._base.options import Scalar
 from jaxsvd._base.precision import adjoint, eps, hermitian_part, magnitude, nan_unless
 from jaxsvd._base.rare import current_report, rarely
 from jaxsvd._base.routes import tuning

@@ -21,7 +21,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsvd._base.control import cond, fori_loop, while_loop
-from jaxsvd._base.inputs import Scalar, as_max_iters, as_nonnegative, working_dtype
+from jaxsvd._base.inputs import working_dtype
+from jaxsvd._base.options import Scalar, as_max_iters, as_nonnegative
 from jaxsvd._base.precision import adjoint, eps, real_dtype, reciprocal
 from jaxsvd._base.random_blocks import random_block
 from jaxsvd._base.routes import tuning

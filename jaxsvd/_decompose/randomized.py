@@ -15,8 +15,9 @@ from jax.custom_derivatives import SymbolicZero
 from jaxsvd._base import lapack
 from jaxsvd._base.control import scan, update_if
 from jaxsvd._base.entry import entry_point
-from jaxsvd._base.inputs import Matrix, as_key, check_choice, check_count
+from jaxsvd._base.inputs import Matrix
 from jaxsvd._base.old_jax import custom_jvp
+from jaxsvd._base.options import as_key, check_choice, check_count
 from jaxsvd._base.precision import (
     adjoint,
     column_norms,

@@ -14,8 +14,9 @@ from jax import Array, lax
 from jaxsvd._base.blocks import Block, map_blocks, nth_block, take
 from jaxsvd._base.control import scan
 from jaxsvd._base.entry import entry_point
-from jaxsvd._base.inputs import Matrix, as_key, check_choice, check_count
+from jaxsvd._base.inputs import Matrix
 from jaxsvd._base.old_jax import custom_jvp
+from jaxsvd._base.options import as_key, check_choice, check_count
 from jaxsvd._base.precision import adjoint, nan_unless, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.routes import tuning

@@ -14,8 +14,9 @@ from jax import Array, lax
 
 from jaxsvd._base import lapack
 from jaxsvd._base.entry import entry_point
-from jaxsvd._base.inputs import Matrix, check_flag, check_square, is_traced
+from jaxsvd._base.inputs import Matrix, check_square, is_traced
 from jaxsvd._base.old_jax import custom_jvp
+from jaxsvd._base.options import check_flag
 from jaxsvd._base.precision import (
     adjoint,
     column_dots,

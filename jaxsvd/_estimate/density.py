@@ -12,7 +12,8 @@ from jax import Array, lax
 from jaxsvd._base import lapack
 from jaxsvd._base.blocks import Block, map_blocks
 from jaxsvd._base.entry import entry_point
-from jaxsvd._base.inputs import Matrix, as_key, check_count, check_square
+from jaxsvd._base.inputs import Matrix, check_square
+from jaxsvd._base.options import as_key, check_count
 from jaxsvd._base.precision import hermitian_part, nan_unless, rescale
 from jaxsvd._base.programs import program
 from jaxsvd._base.random_blocks import as_seed, reseed

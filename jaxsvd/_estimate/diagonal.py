@@ -17,8 +17,9 @@ from jax.typing import ArrayLike
 from jaxsvd._base.blocks import Block, sum_blocks
 from jaxsvd._base.control import cond, replace_if, while_loop
 from jaxsvd._base.entry import entry_point
-from jaxsvd._base.inputs import Matrix, as_key, check_square
+from jaxsvd._base.inputs import Matrix, check_square
 from jaxsvd._base.old_jax import custom_jvp
+from jaxsvd._base.options import as_key
 from jaxsvd._base.precision import (
     abs2,
     adjoint,

@@ -5,7 +5,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsvd._base.entry import entry_point
-from jaxsvd._base.inputs import Matrix, as_key, check_flag, check_square
+from jaxsvd._base.inputs import Matrix, check_square
+from jaxsvd._base.options import as_key, check_flag
 from jaxsvd._base.precision import abs2, magnitude, reciprocal, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import warn_unless_converged

@@ -22,8 +22,9 @@ from jaxsvd._base import lapack
 from jaxsvd._base.blocks import take
 from jaxsvd._base.control import cond, linear_solve, replace_if
 from jaxsvd._base.entry import entry_point
-from jaxsvd._base.inputs import Matrix, as_key, check_square
+from jaxsvd._base.inputs import Matrix, check_square
 from jaxsvd._base.old_jax import custom_jvp
+from jaxsvd._base.options import as_key
 from jaxsvd._base.precision import (
     abs2,
     adjoint,

@@ -14,8 +14,9 @@ from jax.typing import ArrayLike
 from jaxsvd._base.control import replace_if, scan
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.gram import tall_products
-from jaxsvd._base.inputs import Matrix, as_start, check_count
+from jaxsvd._base.inputs import Matrix, as_start
 from jaxsvd._base.old_jax import custom_jvp
+from jaxsvd._base.options import check_count
 from jaxsvd._base.precision import column_dots, magnitude, nan_unless, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.random_blocks import as_seed, random_block

@@ -15,8 +15,9 @@ from jax.typing import ArrayLike
 
 from jaxsvd._base import lapack
 from jaxsvd._base.entry import entry_point
-from jaxsvd._base.inputs import Matrix, as_key
+from jaxsvd._base.inputs import Matrix
 from jaxsvd._base.old_jax import custom_jvp
+from jaxsvd._base.options import as_key
 from jaxsvd._base.precision import eps, inner, nan_unless, real_dtype, rescale
 from jaxsvd._base.programs import program
 from jaxsvd._base.random_blocks import as_seed, reseed

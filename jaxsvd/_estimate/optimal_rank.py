@@ -10,7 +10,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsvd._base.control import replace_if
-from jaxsvd._base.inputs import as_array, as_nonnegative, check_count, is_traced
+from jaxsvd._base.inputs import as_array, is_traced
+from jaxsvd._base.options import as_nonnegative, check_count
 from jaxsvd._base.precision import eps, nan_unless, reciprocal
 from jaxsvd._base.programs import program
 

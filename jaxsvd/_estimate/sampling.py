@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxsvd._base.control import while_loop
-from jaxsvd._base.inputs import as_nonnegative, check_count
+from jaxsvd._base.options import as_nonnegative, check_count
 from jaxsvd._base.precision import column_norms, eps, nan_unless, real_dtype, reciprocal, times
 from jaxsvd._base.random_blocks import reseed
 from jaxsvd._base.results import Unpacks, pytree

@@ -14,8 +14,9 @@ from jax.typing import ArrayLike
 from jaxsvd._base.blocks import Block, map_blocks
 from jaxsvd._base.control import replace_if
 from jaxsvd._base.entry import entry_point
-from jaxsvd._base.inputs import Matrix, as_key, check_choice, check_square
+from jaxsvd._base.inputs import Matrix, check_square
 from jaxsvd._base.old_jax import custom_jvp
+from jaxsvd._base.options import as_key, check_choice
 from jaxsvd._base.precision import adjoint, column_dots, column_norms, eps
 from jaxsvd._base.programs import program
 from jaxsvd._base.random_blocks import as_seed, reseed

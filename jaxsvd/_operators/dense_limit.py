@@ -6,7 +6,8 @@ import os
 import jax
 from jax import Array
 
-from jaxsvd._base.inputs import check_count, working_dtype
+from jaxsvd._base.inputs import working_dtype
+from jaxsvd._base.options import check_count
 from jaxsvd._operators.protocol import Operator
 
 FEWER_ROWS = "pass fewer rows at a time"

@@ -14,7 +14,8 @@ from jax.tree_util import KeyPath, keystr
 
 from jaxsvd._base.blocks import even_size, map_blocks
 from jaxsvd._base.control import scan
-from jaxsvd._base.inputs import check_flag, is_numeric, working_dtype
+from jaxsvd._base.inputs import is_numeric, working_dtype
+from jaxsvd._base.options import check_flag
 from jaxsvd._base.precision import adjoint, eps, real_dtype, times
 from jaxsvd._base.results import pytree, static
 from jaxsvd._base.routes import tuning

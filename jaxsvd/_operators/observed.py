@@ -11,10 +11,10 @@ from jaxsvd._base.inputs import Matrix, as_array, is_host_dense, is_traced, to_n
 from jaxsvd._base.precision import adjoint, matmul
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree
-from jaxsvd._operators.centering import Leading
 from jaxsvd._operators.conversion import to_data
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.protocol import EntryMap, Stored
+from jaxsvd._operators.row_weights import Leading
 from jaxsvd._operators.sparse import Sparse
 from jaxsvd._operators.sparse_layout import sample
 

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsvd._base.inputs import Matrix, Scalar, as_max_iters, as_nonnegative, as_start
+from jaxsvd._base.inputs import Matrix, as_start
+from jaxsvd._base.options import Scalar, as_max_iters, as_nonnegative
 from jaxsvd._base.precision import rescale
 from jaxsvd._base.random_blocks import as_seed
 from jaxsvd._operators.protocol import Operator

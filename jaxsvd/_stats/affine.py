@@ -26,12 +26,13 @@ from jaxsvd._base.padding import first_rows
 from jaxsvd._base.programs import program
 from jaxsvd._base.routes import tuning
 from jaxsvd._base.stacks import product
-from jaxsvd._operators.centering import Leading, Shares, as_leading, subtract
+from jaxsvd._operators.centering import subtract
 from jaxsvd._operators.conversion import cast, to_data
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.dense_limit import FEWER_ROWS, check_dense
 from jaxsvd._operators.protocol import Operator
 from jaxsvd._operators.row_packed import for_one_product
+from jaxsvd._operators.row_weights import Leading, Shares, as_leading
 from jaxsvd._solvers.subspace import directional
 
 

@@ -15,8 +15,9 @@ from jax.custom_derivatives import zero_from_primal
 from jaxsvd._base import lapack
 from jaxsvd._base.control import replace_if
 from jaxsvd._base.entry import entry_point
-from jaxsvd._base.inputs import Matrix, Scalar, Weights, as_nonnegative, is_traced
+from jaxsvd._base.inputs import Matrix, Weights, is_traced
 from jaxsvd._base.old_jax import custom_jvp
+from jaxsvd._base.options import Scalar, as_nonnegative
 from jaxsvd._base.precision import abs2, adjoint, eps, matmul, nan_unless, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.rare import rarely

@@ -20,19 +20,12 @@ from jaxsvd._base.precision import (
     reciprocal,
     safe_sqrt,
 )
-from jaxsvd._operators.centering import (
-    ColumnMoments,
-    Leading,
-    Shares,
-    centered,
-    column_moments,
-    is_resolved,
-    scale,
-    to_shares,
-)
+from jaxsvd._operators.centering import centered, is_resolved, scale
+from jaxsvd._operators.column_moments import ColumnMoments, column_moments
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.lazy import Scaled
 from jaxsvd._operators.protocol import Operator
+from jaxsvd._operators.row_weights import Leading, Shares, to_shares
 
 # What a few sums and products in a row lose, in units of eps.
 _ARITHMETIC = 8

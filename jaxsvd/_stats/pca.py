@@ -8,7 +8,8 @@ from jax import Array
 
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.frames import Names
-from jaxsvd._base.inputs import Matrix, Weights, check_flag
+from jaxsvd._base.inputs import Matrix, Weights
+from jaxsvd._base.options import check_flag
 from jaxsvd._base.origins import refined, rounded
 from jaxsvd._base.padding import first_rows
 from jaxsvd._base.precision import adjoint, column_norms, magnitude, times

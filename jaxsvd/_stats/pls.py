@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsvd._base.entry import entry_point
-from jaxsvd._base.inputs import Matrix, Weights, check_flag
+from jaxsvd._base.inputs import Matrix, Weights
+from jaxsvd._base.options import check_flag
 from jaxsvd._base.precision import magnitude, reciprocal, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, warn_unless_converged

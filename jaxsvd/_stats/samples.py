@@ -19,9 +19,9 @@ from jaxsvd._base.inputs import (
     working_dtype,
 )
 from jaxsvd._base.origins import Origin, origin_or_zero, take_origin
-from jaxsvd._operators.centering import Leading, as_leading, screen_rows
 from jaxsvd._operators.conversion import cast, to_data
 from jaxsvd._operators.protocol import Operator, Outline
+from jaxsvd._operators.row_weights import Leading, as_leading, screen_rows
 from jaxsvd._stats.moments import Moments, moments
 from jaxsvd._stats.summary import Summary, outline_views, summary_moments, without_names
 

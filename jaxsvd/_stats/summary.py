@@ -33,8 +33,6 @@ from jaxsvd._base.inputs import (
     Weights,
     as_matrix,
     as_weights,
-    check_count,
-    check_flag,
     check_matrix_shape,
     check_same_rows,
     host_shape,
@@ -47,6 +45,7 @@ from jaxsvd._base.inputs import (
     working_dtype,
 )
 from jaxsvd._base.old_jax import custom_jvp
+from jaxsvd._base.options import check_count, check_flag
 from jaxsvd._base.origins import Origin, origin_or_zero, rounded, take_origin
 from jaxsvd._base.precision import (
     abs2,
@@ -63,18 +62,11 @@ from jaxsvd._base.precision import (
 )
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static
-from jaxsvd._operators.centering import (
-    ColumnMoments,
-    Leading,
-    as_leading,
-    column_moments,
-    reach,
-    screen_rows,
-    to_shares,
-)
+from jaxsvd._operators.column_moments import ColumnMoments, column_moments
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.dense_limit import check_dense
 from jaxsvd._operators.protocol import Operator
+from jaxsvd._operators.row_weights import Leading, as_leading, reach, screen_rows, to_shares
 from jaxsvd._solvers.qr import orthonormalize
 from jaxsvd._solvers.triangular import MAX_INFLATION, with_stand_ins
 from jaxsvd._stats.covariance import derivative_only

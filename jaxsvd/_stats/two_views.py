@@ -10,21 +10,21 @@ from jaxsvd._base.frames import Names
 from jaxsvd._base.inputs import (
     Matrix,
     Weights,
-    check_count,
     check_matrix_shape,
     check_same_rows,
     host_shape,
     padded_rows,
     working_dtype,
 )
+from jaxsvd._base.options import check_count
 from jaxsvd._base.origins import Origin, refined, rounded
 from jaxsvd._base.precision import adjoint, column_dots, nan_unless, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static
-from jaxsvd._operators.centering import Leading, as_leading, screen_rows
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.dense_limit import check_dense
 from jaxsvd._operators.protocol import Operator
+from jaxsvd._operators.row_weights import Leading, as_leading, screen_rows
 from jaxsvd._solvers.ties import phases
 from jaxsvd._stats.affine import AffineMap
 from jaxsvd._stats.moments import Moments, inverse_sizes, moments

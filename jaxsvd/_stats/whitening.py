@@ -12,7 +12,8 @@ from jax import Array, lax
 
 from jaxsvd._base.entry import entry_point
 from jaxsvd._base.frames import Names
-from jaxsvd._base.inputs import Matrix, Weights, as_nonnegative, check_choice, check_flag
+from jaxsvd._base.inputs import Matrix, Weights
+from jaxsvd._base.options import as_nonnegative, check_choice, check_flag
 from jaxsvd._base.origins import refined, rounded
 from jaxsvd._base.precision import (
     adjoint,

@@ -11,8 +11,9 @@ from jax import Array, lax
 from jaxsvd._base.blocks import take
 from jaxsvd._base.control import replace_if, while_loop
 from jaxsvd._base.entry import entry_point
-from jaxsvd._base.inputs import Matrix, as_key, check_flag
+from jaxsvd._base.inputs import Matrix
 from jaxsvd._base.old_jax import custom_jvp
+from jaxsvd._base.options import as_key, check_flag
 from jaxsvd._base.precision import magnitude, reciprocal, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, warn_unless_converged

@@ -18,12 +18,8 @@ from jaxsvd._base.entry import entry_point, row_wise
 from jaxsvd._base.frames import Names, column_names, match_columns, matching_order
 from jaxsvd._base.inputs import (
     Matrix,
-    Scalar,
     as_array,
     as_compressed,
-    as_max_iters,
-    as_nonnegative,
-    check_flag,
     host_shape,
     is_half,
     is_host_dense,
@@ -35,6 +31,7 @@ from jaxsvd._base.inputs import (
     working_dtype,
 )
 from jaxsvd._base.old_jax import custom_jvp
+from jaxsvd._base.options import Scalar, as_max_iters, as_nonnegative, check_flag
 from jaxsvd._base.origins import Origin, add_point, origin_or_zero, rounded, take_origin
 from jaxsvd._base.padding import first_rows
 from jaxsvd._base.precision import (
@@ -52,10 +49,11 @@ from jaxsvd._base.programs import program
 from jaxsvd._base.results import pytree, static, warn_unless_converged
 from jaxsvd._base.routes import members_in_turn, tuning
 from jaxsvd._decompose.svd import truncated_svd
-from jaxsvd._operators.centering import ColumnMap, Leading, as_leading, split_mean
+from jaxsvd._operators.column_moments import ColumnMap, split_mean
 from jaxsvd._operators.dense_limit import FEWER_ROWS, check_dense, check_rank
 from jaxsvd._operators.observed import Observed, Positions, as_mask, as_observed, fill
 from jaxsvd._operators.protocol import Operator
+from jaxsvd._operators.row_weights import Leading, as_leading
 from jaxsvd._solvers.partial_spectrum import Settings, as_settings
 from jaxsvd._solvers.qr import orthonormalize
 from jaxsvd._solvers.ties import phases

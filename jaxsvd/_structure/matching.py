@@ -16,16 +16,8 @@ from jaxsvd._base import lapack
 from jaxsvd._base.blocks import Block, map_blocks
 from jaxsvd._base.control import replace_if
 from jaxsvd._base.entry import entry_point
-from jaxsvd._base.inputs import (
-    Matrix,
-    as_max_iters,
-    as_nonnegative,
-    check_choice,
-    check_flag,
-    check_square,
-    is_traced,
-    working_dtype,
-)
+from jaxsvd._base.inputs import Matrix, check_square, is_traced, working_dtype
+from jaxsvd._base.options import as_max_iters, as_nonnegative, check_choice, check_flag
 from jaxsvd._base.precision import magnitude, matmul, nan_unless, times
 from jaxsvd._base.programs import program
 from jaxsvd._base.random_blocks import random_block

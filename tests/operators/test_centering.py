@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from jaxsvd._base import routes
-from jaxsvd._operators.centering import column_moments, to_shares
+from jaxsvd._operators.column_moments import column_moments
 from jaxsvd._operators.dense import Dense
+from jaxsvd._operators.row_weights import to_shares
 from tests.matrices import check_derivatives, gaussian, wide
 
 ROWS = 4099  # Two blocks, which overlap.
