@@ -50,7 +50,10 @@ def _are_close(a: Jet, b: Jet, integral: Array, rounding: Array) -> Array:
     near = (distance <= reach * (jnp.abs(a.nodes) + jnp.abs(b.nodes)) / 2 + precision**0.5) | (
         (slopes > 0) & (distance * slopes <= reach * (jnp.abs(a.value) + jnp.abs(b.value)))
     )
-    return (smooth & continuous & near) | (gap == 0)
+    # Unless f is rounded beside larger terms, as ``exp(x) - 1`` is near 0. That shows as a mismatch
+    # which neither the rounding of its values nor the change in its curvature could make.
+    noisy = unexplained > 2 * rounding + distance**2 * jnp.abs(a.curvature - b.curvature) / 4
+    return (smooth & continuous & (near | (noisy & (distance <= reach)))) | (gap == 0)
 
 
 def differences(rows: Jet, columns: Jet) -> Differences:
