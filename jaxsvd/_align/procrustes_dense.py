@@ -77,21 +77,26 @@ def _sums_jvp(primals: tuple[list[Array]], tangents: tuple[list[Array]]) -> tupl
     return sums, jnp.stack(slopes, axis=-1)
 
 
+def _means(terms: list[Array], shares: Array | None) -> Array:
+    if shares is None:
+        return _sums(terms) / terms[0].shape[-1]
+    return _sums([times(x, shares) for x in terms])
+
+
 def _is_narrow(X: Array) -> bool:
     return X.shape[-1] <= tuning().point_columns
 
 
 def _mean_rows(arrays: Sequence[Array], shares: Array | None) -> list[Array]:
     """The weighted mean of each array's rows, (..., 1, d). Narrow ones share one pass."""
-    n, dtype = arrays[0].shape[-2], arrays[0].dtype
+    dtype = arrays[0].dtype
     if not _is_narrow(arrays[0]):
         if shares is None:
             return [A.mean(axis=-2, keepdims=True) for A in arrays]
         return [times(A, shares[..., None]).sum(axis=-2, keepdims=True) for A in arrays]
     columns = [A[..., i].astype(dtype) for A in arrays for i in range(A.shape[-1])]
-    means = _sums(columns) / n if shares is None else _sums([times(x, shares) for x in columns])
     ends = list(itertools.accumulate(A.shape[-1] for A in arrays))
-    return jnp.split(means[..., None, :], ends[:-1], axis=-1)
+    return jnp.split(_means(columns, shares)[..., None, :], ends[:-1], axis=-1)
 
 
 def _total(row: Array) -> Array:
@@ -101,16 +106,17 @@ def _total(row: Array) -> Array:
 
 def _moments(X: Array, Y: Array, shares: Array | None) -> tuple[Array, Array, Array]:
     """``X^H diag(shares) Y``, (..., d, d), and the mean squared length of the rows of each."""
-    n, d = X.shape[-2:]
-    terms = [X[..., i, None].conj() * Y for i in range(d)] if _is_narrow(X) else []
-    *rows, x_squares, y_squares = _mean_rows([*terms, abs2(X), abs2(Y)], shares)
-    if rows:
-        M = jnp.concatenate(rows, axis=-2)
-    elif shares is None:
-        M = inner_product(X, Y) / n
-    else:
-        M = inner_product(times(X, shares[..., None]), Y)
-    return M, _total(x_squares), _total(y_squares)
+    *batch, n, d = X.shape
+    if not _is_narrow(X):
+        weighted = X if shares is None else times(X, shares[..., None])
+        M = inner_product(weighted, Y) / (n if shares is None else 1)
+        x_squares, y_squares = _mean_rows([abs2(X), abs2(Y)], shares)
+        return M, _total(x_squares), _total(y_squares)
+    # The gradient of a column that is cut from a product would be padded to a whole array.
+    xs, ys = ([A[..., i] for i in range(d)] for A in (X, Y))
+    terms = [x.conj() * y for x in xs for y in ys] + [z.conj() * z for z in xs + ys]
+    M, x_squares, y_squares = jnp.split(_means(terms, shares), [d * d, d * d + d], axis=-1)
+    return M.reshape(*batch, d, d), x_squares.real.sum(axis=-1), y_squares.real.sum(axis=-1)
 
 
 class _Cloud(NamedTuple):
