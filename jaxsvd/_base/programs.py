@@ -39,7 +39,7 @@ _programs: collections.OrderedDict[Hashable, _Program] = collections.OrderedDict
 _lock = threading.Lock()
 
 
-def _compile(call: functools.partial, static: tuple[str, ...], branches: Branches) -> _Program:
+def _compile(call: functools.partial, jit: Callable[..., Any], branches: Branches) -> _Program:
     kernel = call.func
 
     @functools.wraps(kernel)
@@ -48,7 +48,7 @@ def _compile(call: functools.partial, static: tuple[str, ...], branches: Branche
             result = kernel(*args, **kwargs)
         return result, report.missed if branches.left_out else None
 
-    run = jax.jit(reported, static_argnames=static, compiler_options=QUICK_COMPILATION)
+    run = jit(reported)
     with jax.disable_jit(False):
         text = run.lower(*call.args, **call.keywords).compile().as_text() or ""
     return _Program(run, branches, text.count(" fusion(") + _OVERHEAD)
@@ -65,11 +65,11 @@ def _remember(key: Hashable, program: _Program) -> _Program:
     return program
 
 
-def _run(key: Hashable, call: functools.partial, static: tuple[str, ...]) -> Any:
+def _run(key: Hashable, call: functools.partial, jit: Callable[..., Any]) -> Any:
     with _lock:
         if program := _programs.get(key):
             _programs.move_to_end(key)
-    program = program or _remember(key, _compile(call, static, Branches()))
+    program = program or _remember(key, _compile(call, jit, Branches()))
     while True:
         result, missed = program.run(*call.args, **call.keywords)
         if missed is None or not (number := int(np.asarray(missed))):
@@ -77,7 +77,7 @@ def _run(key: Hashable, call: functools.partial, static: tuple[str, ...]) -> Any
         # Input that needs a second branch is hard enough to need more, so it gets them all.
         had = program.branches
         kept = None if had.kept else frozenset([had.left_out[number - 1]])
-        program = _remember(key, _compile(call, static, Branches(kept)))
+        program = _remember(key, _compile(call, jit, Branches(kept)))
 
 
 def is_eager() -> bool:
@@ -85,8 +85,13 @@ def is_eager() -> bool:
     return get_opaque_trace_state() == _UNTRACED
 
 
-def program(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """``jax.jit`` with these static arguments, for a kernel that may be called eagerly."""
+def program(*static: str, scatters: bool = False) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """``jax.jit`` with these static arguments, for a kernel that may be called eagerly.
+
+    One that mostly ``scatters`` would run at half its speed under `QUICK_COMPILATION`.
+    """
+    options = None if scatters else QUICK_COMPILATION
+    jit = functools.partial(jax.jit, static_argnames=static, compiler_options=options)
 
     def decorate(kernel: Callable[..., T]) -> Callable[..., T]:
         jitted = jax.jit(kernel, static_argnames=static)
@@ -105,8 +110,8 @@ def program(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
             if jax.debug_nans.value or jax.debug_infs.value:
                 # A discarded answer may hold NaN, so the branches are first found unwatched.
                 with jax.debug_nans(False), jax.debug_infs(False):
-                    _run(key, bound, static)
-            return _run(key, bound, static)
+                    _run(key, bound, jit)
+            return _run(key, bound, jit)
 
         return call
 

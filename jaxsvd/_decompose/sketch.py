@@ -52,7 +52,7 @@ def sketch_rows(key: Array, kind: str, size: int, n: int, first: Array | int, co
     return jnp.where(rows[:, :, None] == wanted[None, None], values[:, :, None], 0).sum(axis=1)
 
 
-@program("size", "kind")
+@program("size", "kind", scatters=True)
 def _sketch(op: Operator, size: int, key: Array, kind: str) -> Array:
     SA = _product(op, size, key, kind)
     return nan_unless(jnp.isfinite(SA).all(), SA)
