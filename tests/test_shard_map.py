@@ -85,3 +85,17 @@ def test_every_device_reaches_the_sum_of_a_shared_gradient(name):
     stack = jax.ShapeDtypeStruct((2, 300, 300), np.float32)
     found = list(sums_in_own_branches(jax.make_jaxpr(jax.grad(loss))(np.float32(1), stack).jaxpr))
     assert found and not any(found)
+
+
+def test_a_cast_keeps_that_sum_out_of_the_branches_of_a_matrix_free_statistic():
+    def loss(t, stack):
+        def local(A):
+            shift = jax.lax.pcast(t, tuple(jax.typeof(A).manual_axis_type.varying), to="varying")
+            op = jaxsvd.from_matvec(lambda x: A @ x + shift * x, A[0])
+            return jaxsvd.pca(op, 2).singular_values.sum()
+
+        return on_each_device(local)(stack).sum()
+
+    stack = jax.ShapeDtypeStruct((2, 300, 300), np.float32)
+    found = list(sums_in_own_branches(jax.make_jaxpr(jax.grad(loss))(np.float32(1), stack).jaxpr))
+    assert found and not any(found)
