@@ -205,6 +205,9 @@ def as_one_stack(f: Callable[..., T], batch: tuple[int, ...], *args: Array) -> T
         flat = (x.reshape(size, *x.shape[len(axes) :]) for x in args)
         return jax.tree.map(lambda y: y.reshape(axes + y.shape[1:]), g(*flat))
 
+    if not batch and current_report():
+        # No vmap can enclose an eager call, and its rule would hide the rare branches.
+        return merged(f, batch, args)
     stacked = jax.custom_batching.custom_vmap(lambda *args: f(*args))
 
     @stacked.def_vmap

@@ -18,7 +18,7 @@ from jaxsvd._base.control import as_one_stack, cond, replace_if
 from jaxsvd._base.old_jax import custom_jvp
 from jaxsvd._base.options import Scalar
 from jaxsvd._base.precision import adjoint, eps, hermitian_part, magnitude, nan_unless
-from jaxsvd._base.rare import current_report, rarely
+from jaxsvd._base.rare import rarely
 from jaxsvd._base.routes import tuning
 from jaxsvd._base.stacks import identity_like, inner_product, per_matrix, product, squared_norm
 from jaxsvd._decompose.polar_gram import polar_by_gram
@@ -194,9 +194,6 @@ def _polar(
     route = functools.partial(_route, method=method, proper=proper, with_eigen=with_eigen)
     batch = A.shape[:-2]
     arguments = A, *(jnp.broadcast_to(jnp.asarray(x), batch) for x in (tol, max_iters))
-    if not batch and current_report():
-        # No vmap can enclose an eager call, and its rule would hide the rare branches.
-        return jax.tree.map(lambda y: y[0], route(*(x[None] for x in arguments)))
     return as_one_stack(route, batch, *arguments)
 
 
