@@ -35,7 +35,6 @@ from jaxsvd._base.results import Unpacks, pytree
 from jaxsvd._decompose.sketch import KINDS, sketch_rows
 from jaxsvd._decompose.svd import right_vectors, truncated_svd
 from jaxsvd._decompose.zero_rows import triplets_of_padded
-from jaxsvd._operators.conversion import to_operator
 from jaxsvd._operators.dense import Dense
 from jaxsvd._operators.dense_limit import check_dense, check_rank
 from jaxsvd._operators.protocol import Operator
@@ -265,4 +264,4 @@ def randomized_svd(
         check_dense((max(op.shape), size), f"oversample={extra}", "pass a smaller one", op)
         return _randomized_svd(op, rank, as_key(key), start, size, steps, kind)
 
-    return triplets_of_padded(decompose, A, to_operator)[0]
+    return triplets_of_padded(decompose, A, stacks=False)[0]

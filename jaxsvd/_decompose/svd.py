@@ -94,7 +94,7 @@ def svd(
 
     Randomized block Krylov runs until every residual is at most ``tol * S[i] + 10 * eps * S[0]``
     and a larger value is very unlikely to have been missed. An iteration is one product with A and
-    one with its adjoint, on 4 to 64 vectors. Memory beyond A is O((n + d) k), and O(min(n, d)**2)
+    one with its adjoint, on 1 to 64 vectors. Memory beyond A is O((n + d) k), and O(min(n, d)**2)
     where a Gram matrix or a direct solve is faster. In each row of ``Vh`` the first entry within 1%
     of the largest magnitude is real and positive. Non-finite input gives NaN.
 
@@ -130,7 +130,7 @@ def svd(
         fit, rank = solve_to_size(lambda k: _svd(op, k, settings, size.share), size, op)
         return leading(fit, rank, U=-1, S=-1, Vh=-2, residuals=-1)
 
-    fit, op = triplets_of_padded(decompose, A, to_operators)
+    fit, op = triplets_of_padded(decompose, A, stacks=True)
     return warn_unless_converged(fit, "svd", A=op)
 
 

@@ -13,6 +13,7 @@ from jaxsvd._base.inputs import Matrix, as_array, host_shape, padded_rows, with_
 from jaxsvd._base.precision import eps
 from jaxsvd._base.programs import is_eager
 from jaxsvd._decompose.energy import leading
+from jaxsvd._decompose.stacked import to_operators
 from jaxsvd._operators.conversion import to_operator
 from jaxsvd._operators.protocol import Operator
 
@@ -28,10 +29,11 @@ def with_zero_rows(A: Matrix, stacks: bool = True) -> tuple[Matrix, int | None]:
 
 
 def triplets_of_padded(
-    decompose: Callable[[Operator], Any], A: Matrix, convert: Callable[[Matrix, str], Operator]
+    decompose: Callable[[Operator], Any], A: Matrix, *, stacks: bool
 ) -> tuple[Any, Operator]:
     """A decomposition with a field U, by way of `with_zero_rows`, and the operator that it read."""
-    padded, count = with_zero_rows(A, stacks=convert is not to_operator)
+    convert = to_operators if stacks else to_operator
+    padded, count = with_zero_rows(A, stacks)
     fit = decompose(op := convert(padded, "A"))
     if count is None:
         return fit, op
